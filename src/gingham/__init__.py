@@ -1,0 +1,24 @@
+"""Runs PyTorch on the fastest hardware you own. Importing it does not import torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gingham.choice import DeviceInfo, choose, devices, open_device
+from gingham.engine import Stats, stats
+from gingham.errors import GinghamError
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["DeviceInfo", "GinghamError", "Stats", "device", "devices", "stats"]
+__version__ = "0.1.0"
+
+
+def device(id: str | None = None) -> torch.device:  # noqa: A002
+    """The `torch.device` for an id from `devices()`.
+
+    With no id: the one in `GINGHAM_DEVICE`, or else the best. An engine device such as `llvm:0`
+    registers the PyTorch device type `"gingham"`, and is returned as `gingham:0`.
+    """
+    return open_device(choose(id))

@@ -1,0 +1,79 @@
+"""The devices of this machine."""
+
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Literal
+
+import psutil
+
+from gingham import engine
+from gingham.errors import GinghamError
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    id: str
+    name: str
+    kind: Literal["cpu", "gpu"]
+    # Whether gingham's own compiler runs it, or stock PyTorch.
+    runner: Literal["engine", "native"]
+    memory_bytes: int
+    driver: str
+    # Why it cannot be used, and what to do about it; None if it can.
+    problem: str | None = None
+
+
+def devices() -> tuple[DeviceInfo, ...]:
+    """Every device, the most promising first. Listing them registers nothing with PyTorch."""
+    try:
+        torch = engine.import_torch()
+    except GinghamError as error:
+        return compiled_cpu(), _native_cpu("PyTorch", str(error))
+    driver = f"PyTorch {torch.__version__}"
+    return (*_native_gpus(torch, driver), compiled_cpu(), _native_cpu(driver, None))
+
+
+def compiled_cpu() -> DeviceInfo:
+    driver, problem = "LLVM", None
+    try:
+        driver = engine.describe_cpu_target()
+        engine.require_supported_torch()
+    except GinghamError as error:
+        problem = str(error)
+    return DeviceInfo("llvm:0", _cpu_name(), "cpu", "engine", _host_memory(), driver, problem)
+
+
+def _native_cpu(driver: str, problem: str | None) -> DeviceInfo:
+    return DeviceInfo("cpu", _cpu_name(), "cpu", "native", _host_memory(), driver, problem)
+
+
+def _native_gpus(torch: ModuleType, driver: str) -> Iterator[DeviceInfo]:
+    for kind in ("cuda", "xpu"):
+        module = getattr(torch, kind, None)
+        for index in range(module.device_count() if module and module.is_available() else 0):
+            card = module.get_device_properties(index)
+            yield DeviceInfo(
+                f"{kind}:{index}", card.name, "gpu", "native", card.total_memory, driver
+            )
+    if torch.backends.mps.is_available():
+        yield DeviceInfo("mps", _cpu_name(), "gpu", "native", _host_memory(), driver)
+
+
+def _host_memory() -> int:
+    return int(psutil.virtual_memory().total)
+
+
+def _cpu_name() -> str:
+    name = ""
+    if sys.platform == "linux":
+        name = "".join(re.findall(r"model name\s*:(.*)", Path("/proc/cpuinfo").read_text())[:1])
+    elif sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        name = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    return name.strip() or platform.processor() or platform.machine()

@@ -1,0 +1,40 @@
+"""From the id that a user typed, or none, to a device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gingham import engine
+from gingham.choice.catalog import DeviceInfo, devices
+from gingham.errors import GinghamError, UnknownDeviceError
+from gingham.settings import DEVICE_VARIABLE, read_settings
+
+if TYPE_CHECKING:
+    import torch
+
+
+def choose(requested: str | None) -> DeviceInfo:
+    """Letter case and spaces do not matter, and `llvm` means `llvm:0`."""
+    typed = "".join(str(requested or "").split()).lower()
+    origin = "" if typed else f" in {DEVICE_VARIABLE}"
+    typed = typed or "".join((read_settings().device or "").split())
+    known = devices()
+    if typed:
+        named = (d for d in known if d.id in (typed, f"{typed}:0", typed.removesuffix(":0")))
+        chosen = next(named, None)
+    else:
+        chosen = next((device for device in known if not device.problem), known[-1])
+    if chosen is None:
+        valid = ", ".join(device.id for device in known)
+        raise UnknownDeviceError(f"unknown device {typed!r}{origin}; the devices here are: {valid}")
+    if chosen.problem:
+        raise GinghamError(f"{chosen.id} cannot be used: {chosen.problem}")
+    return chosen
+
+
+def open_device(device: DeviceInfo) -> torch.device:
+    if device.runner == "engine":
+        engine.start(device.id, f"{device.name} ({device.id})")
+    name = "gingham:0" if device.runner == "engine" else device.id
+    opened: torch.device = engine.import_torch().device(name)
+    return opened

@@ -1,0 +1,109 @@
+"""The private way into the engine. Importing it imports neither torch nor a target."""
+
+import importlib
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from packaging.version import Version
+
+from gingham.errors import GinghamError, TorchUnavailableError
+from gingham.settings import Settings, read_settings
+
+OLDEST_TORCH = "2.12"
+TESTED_TORCH = "2.13.0"
+_INSTALL_TORCH = f'python -m pip install "torch>={OLDEST_TORCH}"'
+
+_starting = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since the engine started."""
+
+    # Tapes that were lowered and scheduled.
+    plans: int = 0
+    # Kernels that were built, not counting those found in a cache.
+    compiles: int = 0
+    launches: int = 0
+    # Op name -> how often PyTorch computed it on the host.
+    fallbacks: Mapping[str, int] = field(default_factory=dict)
+
+
+def import_torch() -> ModuleType:
+    try:
+        return importlib.import_module("torch")
+    except (ImportError, OSError) as error:
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "torch"
+        problem = "is not installed" if is_absent else f"cannot be imported ({error})"
+        command = _INSTALL_TORCH if is_absent else f"{_INSTALL_TORCH} --force-reinstall"
+        raise TorchUnavailableError(f"PyTorch {problem}; install it with: {command}") from error
+
+
+def require_supported_torch() -> None:
+    version = import_torch().__version__
+    if Version(version).release < Version(OLDEST_TORCH).release:
+        raise TorchUnavailableError(
+            f"gingham's devices need PyTorch {OLDEST_TORCH} or newer, and this is {version}; "
+            f"upgrade it with: {_INSTALL_TORCH}"
+        )
+    try:
+        importlib.import_module("gingham.pytorch.private")
+    except (AttributeError, ImportError) as error:
+        raise TorchUnavailableError(
+            f"PyTorch {version} lacks an interface that gingham needs ({error}); "
+            f"install a tested version with: python -m pip install torch=={TESTED_TORCH}"
+        ) from error
+
+
+def describe_cpu_target() -> str:
+    """The instruction set and compiler behind `llvm:0`. Raises `GinghamError` if there is none."""
+    try:
+        from llvmlite import binding
+
+        from gingham.targets.llvm.processors import host_processor
+    except (ImportError, OSError) as error:
+        raise GinghamError(
+            f"llvmlite cannot be loaded ({error}); install it with: python -m pip install llvmlite"
+        ) from error
+    instructions = host_processor(read_settings().instruction_set).instructions
+    return f"LLVM {binding.llvm_version_info[0]}, {instructions.name}"
+
+
+def make_engine(settings: Settings) -> Any:
+    from gingham.pytorch.core import Engine
+    from gingham.targets.llvm.driver import LLVMDriver
+
+    return Engine(LLVMDriver(settings, import_torch().get_num_threads), settings)
+
+
+def _device_module() -> Any:
+    return getattr(sys.modules.get("torch"), "gingham", None)
+
+
+def start(device_id: str, description: str) -> None:
+    """Register the PyTorch device type for an engine device, unless that has been done."""
+    with _starting:
+        if module := _device_module():
+            if module.device_id != device_id:
+                raise GinghamError(
+                    f"this process already uses {module.device_id}, and can have one engine "
+                    f"device only; start another process for {device_id}"
+                )
+            return
+        require_supported_torch()
+        from gingham.pytorch.register import register
+
+        register(make_engine(read_settings()), device_id, description)
+
+
+def stats() -> Stats:
+    """What the engine has done so far. Ops that are still pending are not counted."""
+    module = _device_module()
+    if module is None:
+        return Stats()
+    journal = module.backend.engine.journal
+    return Stats(journal.plans, journal.compiles, journal.launches, dict(journal.fallbacks))

@@ -1,0 +1,1 @@
+"""Values, index maps and the passes that turn them into fused kernels."""

@@ -1,0 +1,44 @@
+"""The element types that kernels compute with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    kind: Literal["bool", "unsigned", "signed", "float"]
+    size: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def lowest(self) -> float:
+        if self.is_float:
+            return float("-inf")
+        return -(1 << (8 * self.size - 1)) if self.kind == "signed" else 0
+
+    @property
+    def highest(self) -> float:
+        if self.is_float:
+            return float("inf")
+        return 1 if self.kind == "bool" else self.lowest + (1 << (8 * self.size)) - 1
+
+
+boolean = DType("bool", "bool", 1)
+uint8 = DType("uint8", "unsigned", 1)
+int8 = DType("int8", "signed", 1)
+int16 = DType("int16", "signed", 2)
+int32 = DType("int32", "signed", 4)
+int64 = DType("int64", "signed", 8)
+float32 = DType("float32", "float", 4)
+float64 = DType("float64", "float", 8)
+# For bit work inside kernels only: no tensor has this type.
+uint32 = DType("uint32", "unsigned", 4)
+
+TENSOR_DTYPES = (boolean, uint8, int8, int16, int32, int64, float32, float64)

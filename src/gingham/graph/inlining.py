@@ -1,0 +1,105 @@
+"""Decide which values are stored, and inline the others into their readers."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.expr import Expr
+from gingham.graph.index import Shape
+from gingham.graph.limits import Limits
+from gingham.graph.values import Computed, Contract, Map, Reduce, Scatter, Value, reachable
+
+# Longer chains are cut, which bounds the time to plan and compile a kernel.
+MAX_DEPTH = 24
+# The most copies of one body that inlining may make.
+MAX_COPIES = 16
+# A sole reader may evaluate this many times the value's size: padding evaluates its border too.
+PADDING_SLACK = 2
+# An expression of this many nodes and no load is cheaper to repeat than to read.
+CHEAP_NODES = 8
+
+
+@dataclass(frozen=True)
+class _Access:
+    """One place where a stored value's kernel evaluates another value."""
+
+    evaluations: int
+    depth: int
+
+
+_Accesses = dict[tuple[Value, Shape], _Access]
+
+
+def inline(roots: list[Value], limits: Limits) -> dict[Computed, Expr]:
+    """The values to store, operands first, each with a body that loads only stored values."""
+    values = [value for value in reachable(roots) if isinstance(value, Computed)]
+    stored = _choose_stored(values, set(roots))
+    bodies: dict[Computed, Expr] = {}
+
+    def expand(expr: Expr) -> Expr:
+        if expr.op != "load" or expr.attr[0] in stored or expr.attr[0] not in bodies:
+            return expr
+        source, indices = expr.attr
+        return ex.substitute(bodies[source], source.binding(indices))
+
+    def sources(body: Expr) -> set[Value]:
+        return {source for source, _ in ex.loads_in([body])}
+
+    for value in values:
+        body = ex.rewrite(value.body, expand)
+        if len(sources(body)) >= limits.max_buffers:
+            stored |= sources(value.body)
+            body = value.body
+        bodies[value] = body
+    return {value: body for value, body in bodies.items() if value in stored}
+
+
+def _choose_stored(values: list[Computed], stored: set[Value]) -> set[Value]:
+    """Go from readers to operands, counting how often each element would be computed."""
+    accesses: defaultdict[Value, _Accesses] = defaultdict(dict)
+    for value in reversed(values):
+        own = accesses.pop(value, {})
+        if value in stored or not isinstance(value, Map) or not _worth_inlining(value, own):
+            stored.add(value)
+            own = _as_root(value)
+        stored.update(_needed_in_memory(value))
+        for source, indices in ex.loads_in([value.body]):
+            for (root, position), access in own.items():
+                mapping = {} if value in stored else value.binding(position)
+                composed = tuple(ix.substitute(index, mapping) for index in indices)
+                earlier = accesses[source].get((root, composed), access)
+                depth = max(earlier.depth, access.depth + 1)
+                accesses[source][root, composed] = _Access(access.evaluations, depth)
+    return stored
+
+
+def _as_root(value: Computed) -> _Accesses:
+    axes = value.axes + (value.reduced if isinstance(value, Reduce) else ())
+    evaluations = ix.hint(ix.product(axis.extent for axis in axes))
+    partner = value.partner if isinstance(value, Map) else None
+    return {(partner or value, value.indices): _Access(evaluations, 0)}
+
+
+def _needed_in_memory(value: Computed) -> list[Value]:
+    indices = [*ex.indices_in([value.body]), *value.indices]
+    needed = [source for source, _ in ex.lookups_in(indices)]
+    if isinstance(value, Contract):
+        needed += [source for source, _ in ex.loads_in([value.body])]
+    if isinstance(value, Scatter) and value.base:
+        needed.append(value.base)
+    return needed
+
+
+def _worth_inlining(value: Map, accesses: _Accesses) -> bool:
+    if any(access.depth > MAX_DEPTH for access in accesses.values()):
+        return False
+    nodes = ex.walk([value.body])
+    if len(nodes) <= CHEAP_NODES and not any(n.op in ("load", "random") for n in nodes):
+        return True
+    if len(accesses) > MAX_COPIES:
+        return False
+    if value.body.op == "load":
+        return True
+    evaluations = sum(access.evaluations for access in accesses.values())
+    return evaluations <= ix.hint(value.numel) * (PADDING_SLACK if len(accesses) == 1 else 1)

@@ -1,0 +1,166 @@
+"""A fused kernel: what the graph hands to a schedule. It says what to compute, not how."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.dtypes import DType
+from gingham.graph.expr import Expr
+from gingham.graph.index import Axis, Index, Shape
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Flat memory. If `slot` is set, it is the memory that this storage has before the launch."""
+
+    dtype: DType
+    numel: Index
+    slot: int | None = None
+    name: str = field(default_factory=lambda: ix.unique_name("b"))
+
+
+@dataclass(frozen=True)
+class Store:
+    """`target` is an `Array` until layouts are chosen, then a `Buffer` with a single index."""
+
+    target: Any
+    indices: Shape
+    value: Expr
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Reduction:
+    op: str
+    axes: tuple[Axis, ...]
+    body: Expr
+    is_contraction: bool
+
+    @property
+    def total(self) -> Expr:
+        """How the kernel's stores refer to the result."""
+        return ex.node("total", self.body.dtype)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """At each point of `axes`: reduce, if there is a reduction; load everything; then store.
+
+    Axes go from outermost to innermost. A contraction's last axis is its columns, along which
+    only its second factor varies.
+    """
+
+    axes: tuple[Axis, ...]
+    reduction: Reduction | None
+    stores: tuple[Store, ...]
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes + (self.reduction.axes if self.reduction else ())
+
+    @property
+    def expressions(self) -> list[Expr]:
+        values = [store.value for store in self.stores]
+        return [self.reduction.body, *values] if self.reduction else values
+
+    def indices(self) -> list[Index]:
+        stored = [index for store in self.stores for index in store.indices]
+        return [*ex.indices_in(self.expressions), *stored]
+
+    def reads(self) -> list[tuple[Any, Shape]]:
+        return ex.loads_in(self.expressions) + ex.lookups_in(self.indices())
+
+    def writes(self) -> list[tuple[Any, Shape]]:
+        return [(store.target, store.indices) for store in self.stores]
+
+    def epilogue_accesses(self) -> list[tuple[Any, Shape]]:
+        return ex.loads_in(store.value for store in self.stores) + self.writes()
+
+    def rewritten(self, change: Callable[[Expr], Expr]) -> Kernel:
+        """Apply `change` to each whole expression."""
+        reduction = self.reduction and replace(self.reduction, body=change(self.reduction.body))
+        stores = tuple(replace(store, value=change(store.value)) for store in self.stores)
+        return Kernel(self.axes, reduction, stores)
+
+    def with_indices(self, change: Callable[[Index], Index]) -> Kernel:
+        kernel = self.rewritten(lambda root: ex.rewrite_indices(root, change))
+        stores = (replace(s, indices=tuple(map(change, s.indices))) for s in kernel.stores)
+        return replace(kernel, stores=tuple(stores))
+
+    def with_axes(self, mapping: Mapping[Axis, Index]) -> Kernel:
+        """Change variables. Each old axis gives its place to the new ones in its index."""
+
+        def renamed(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+            indices = (mapping.get(axis, axis.index) for axis in axes)
+            atoms = (atom for index in indices for atom in ix.atoms_of(index))
+            return tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Axis)))
+
+        kernel = self.with_indices(lambda index: ix.recombine(ix.substitute(index, mapping)))
+        reduction = kernel.reduction and replace(
+            kernel.reduction, axes=renamed(kernel.reduction.axes)
+        )
+        return Kernel(renamed(self.axes), reduction, kernel.stores)
+
+    def __str__(self) -> str:
+        names: dict[Expr, str] = {}
+        lines = [f"for {', '.join(map(str, self.axes)) or 'one point'}:"]
+        for number, expr in enumerate(ex.walk(self.expressions)):
+            names[expr] = f"t{number}"
+            if expr.op == "load":
+                text = f"{expr.attr[0].name}{list(expr.attr[1])}"
+            elif expr.op == "total" and self.reduction:
+                body, axes = names[self.reduction.body], list(self.reduction.axes)
+                text = f"{self.reduction.op} of {body} over {axes}"
+            else:
+                operands = [names[arg] for arg in expr.args] or [str(expr.attr)]
+                text = f"{expr.op}({', '.join(operands)})"
+            lines.append(f"  t{number}: {expr.dtype} = {text}")
+        for store in self.stores:
+            sign = "+=" if store.accumulate else "="
+            lines.append(f"  {store.target.name}{list(store.indices)} {sign} {names[store.value]}")
+        return "\n".join(lines)
+
+
+def points(axes: Iterable[Axis]) -> Index:
+    return ix.product(axis.extent for axis in axes)
+
+
+def axes_in(indices: Iterable[Index]) -> frozenset[Axis]:
+    return frozenset().union(*map(ix.axes_of, indices))
+
+
+def split_divided_axes(kernel: Kernel) -> Kernel:
+    """Where `axis // n` or `axis % n` occurs and `n` divides the extent, loop over both parts."""
+    for atom in (atom for index in kernel.indices() for atom in ix.atoms_of(index)):
+        if not isinstance(atom, ix.Call) or atom.function not in ("div", "mod"):
+            continue
+        axis, divisor = ix.sole_atom(atom.operands[0]), atom.operands[1]
+        if isinstance(axis, Axis) and axis.extent % divisor == 0:
+            outer = Axis(f"{axis.name}.0", axis.extent // divisor)
+            inner = Axis(f"{axis.name}.1", divisor)
+            return split_divided_axes(kernel.with_axes({axis: outer.index * divisor + inner.index}))
+    return kernel
+
+
+def merge_dense_axes(kernel: Kernel) -> Kernel:
+    """Make one loop of two neighbours that every index walks as one."""
+    indices = kernel.indices()
+
+    def walk_as_one(outer: Axis, inner: Axis) -> bool:
+        for index in indices:
+            step = ix.stride_along(index, inner)
+            if step is None or ix.stride_along(index, outer) != step * inner.extent:
+                return False
+        return True
+
+    for axes in (kernel.axes, kernel.reduction.axes if kernel.reduction else ()):
+        for outer, inner in itertools.pairwise(axes):
+            if walk_as_one(outer, inner):
+                merged = Axis(f"{outer.name}{inner.name}", outer.extent * inner.extent)
+                return merge_dense_axes(kernel.with_axes({outer: 0, inner: merged.index}))
+    return kernel

@@ -1,0 +1,251 @@
+"""The graph's primitives: input, map, reduce, contract and scatter.
+
+A value is an immutable array with a shape and no layout. A view is a map whose body is one load,
+and a gather is a load whose index holds a `Lookup`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce as fold
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.dtypes import DType
+from gingham.graph.expr import Expr
+from gingham.graph.index import Axis, Index, Shape
+
+_serials = itertools.count()
+
+
+def make_axes(shape: Shape, prefix: str = "i") -> tuple[tuple[Axis, ...], Shape]:
+    """The axes that run over `shape`, and each dimension's index. Size 1 needs no axis."""
+    axes = [None if size == 1 else Axis(f"{prefix}{dim}", size) for dim, size in enumerate(shape)]
+    return tuple(filter(None, axes)), tuple(axis.index if axis else 0 for axis in axes)
+
+
+class Value:
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        # Operands are made first, so serials are a topological order.
+        self.serial = next(_serials)
+        self.name = ix.unique_name("v")
+        # Values made from this one that a later op may want again, by a key of its choosing.
+        self.derived: dict[Hashable, Value] = {}
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Index:
+        return ix.product(self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+    def __getitem__(self, indices: Sequence[Index]) -> Expr:
+        assert len(indices) == self.rank
+        if self.is_empty:
+            return ex.const(0, self.dtype)
+        position = (0 if size == 1 else i for i, size in zip(indices, self.shape, strict=True))
+        return self._element(tuple(position))
+
+    def _element(self, indices: Shape) -> Expr:
+        return ex.load(self, indices, self.dtype)
+
+
+class Input(Value):
+    """The elements of a storage as the program finds them, in one dimension."""
+
+    def __init__(self, slot: int, capacity: Index, dtype: DType) -> None:
+        super().__init__((capacity,), dtype)
+        self.slot = slot
+
+
+class Computed(Value):
+    """For each point of `axes`, the element at `indices` comes from `body`."""
+
+    def __init__(self, shape: Shape, axes: tuple[Axis, ...], indices: Shape, body: Expr) -> None:
+        super().__init__(shape, body.dtype)
+        self.axes = axes
+        self.indices = indices
+        self.body = body
+
+    def binding(self, indices: Shape) -> dict[Axis, Index]:
+        """The point that computes the element at `indices`."""
+        own = map(ix.sole_atom, self.indices)
+        return {a: index for a, index in zip(own, indices, strict=True) if isinstance(a, Axis)}
+
+
+class Map(Computed):
+    # A map of the same shape that is expected to share this one's kernel, and so its loads.
+    partner: Value | None = None
+
+    @property
+    def is_free(self) -> bool:
+        """A constant or a strided view: reading through it costs nothing."""
+        if self.body.op == "load":
+            return all(map(ix.is_affine, self.body.attr[1]))
+        return self.body.op == "const"
+
+    def _element(self, indices: Shape) -> Expr:
+        if self.is_free:
+            return ex.substitute(self.body, self.binding(indices))
+        return super()._element(indices)
+
+
+class Reduce(Computed):
+    """Each element folds `body` over `reduced` with `op`: add, mul, max or min."""
+
+    op: str
+    reduced: tuple[Axis, ...]
+
+
+class Contract(Reduce):
+    """A sum of products of two loads: matmul and every convolution pass."""
+
+
+class Scatter(Computed):
+    """`base` with some elements replaced or added to. With no base, the rest is unspecified."""
+
+    base: Value | None
+    accumulate: bool
+
+
+@dataclass(frozen=True)
+class Output:
+    """A storage that outlives the program, and the dense strides that PyTorch gave it."""
+
+    slot: int
+    value: Value
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Check:
+    """`failed` is one bool; if it is true, the op at `position` on the tape was given bad data."""
+
+    position: int
+    failed: Value
+
+
+@dataclass
+class Graph:
+    outputs: list[Output] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+
+def compute(shape: Iterable[Index], body: Callable[[Shape], Expr]) -> Map:
+    sizes = tuple(shape)
+    axes, indices = make_axes(sizes)
+    return Map(sizes, axes, indices, body(indices))
+
+
+def full(shape: Iterable[Index], element: Expr) -> Map:
+    return compute(shape, lambda _: element)
+
+
+def copy(value: Value) -> Map:
+    return compute(value.shape, value.__getitem__)
+
+
+def identity_of(op: str, dtype: DType) -> float:
+    return {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[op]
+
+
+def reduce(op: str, shape: Shape, extents: Shape, body: Callable[[Shape, Shape], Expr]) -> Computed:
+    """Fold `body(position, step)` over every step within `extents`."""
+    return _reduction(Reduce, op, shape, extents, body)
+
+
+def unrolled(op: str, shape: Shape, extents: Shape, body: Callable[[Shape, Shape], Expr]) -> Map:
+    """`reduce` for a few steps known in advance, as a map that can fuse like any other."""
+    steps = list(itertools.product(*(range(extent) for extent in extents)))
+
+    def element(position: Shape) -> Expr:
+        return fold(lambda a, b: ex.call(op, a, b), (body(position, step) for step in steps))
+
+    return compute(shape, element)
+
+
+def contract(
+    shape: Shape, extents: Shape, factors: Callable[[Shape, Shape], tuple[Expr, Expr]]
+) -> Computed:
+    """Sum the product of the two `factors(position, step)` over every step within `extents`."""
+
+    def body(position: Shape, step: Shape) -> Expr:
+        left, right = factors(position, step)
+        return left * right
+
+    return _reduction(Contract, "add", shape, extents, body)
+
+
+def _reduction(
+    kind: type[Reduce], op: str, shape: Shape, extents: Shape, body: Callable[[Shape, Shape], Expr]
+) -> Computed:
+    axes, indices = make_axes(shape)
+    reduced, steps = make_axes(extents, "r")
+    element = body(indices, steps)
+    if 0 in extents:
+        return full(shape, ex.const(identity_of(op, element.dtype), element.dtype))
+    if not reduced:
+        return Map(shape, axes, indices, element)
+    if element.op != "mul" or any(factor.op != "load" for factor in element.args):
+        kind = Reduce
+    value = kind(shape, axes, indices, element)
+    value.op, value.reduced = op, reduced
+    return value
+
+
+def scatter(
+    base: Value | Shape,
+    source: Value,
+    target: Callable[[Shape], Sequence[Index]],
+    accumulate: bool = False,
+) -> Value:
+    """Put each element of `source` at `target(position)`, in `base` or in a new array.
+
+    Elements that land on one place are applied in order.
+    """
+    if source.is_empty and isinstance(base, Value):
+        return base
+    axes, indices = make_axes(source.shape)
+    shape = base.shape if isinstance(base, Value) else base
+    value = Scatter(shape, axes, tuple(target(indices)), source[indices])
+    value.base = base if isinstance(base, Value) else None
+    value.accumulate = accumulate
+    return value
+
+
+def lookup(positions: Value, indices: Sequence[Index], extent: Index) -> Index:
+    """An element of the integer value `positions`, for use as an index below `extent`."""
+    element = positions[indices]
+    source, where = element.attr if element.op == "load" else (positions, tuple(indices))
+    return ix.Lookup(source, where, extent).index
+
+
+def operands_of(value: Value) -> list[Value]:
+    if not isinstance(value, Computed):
+        return []
+    indices = [*ex.indices_in([value.body]), *value.indices]
+    operands = [source for source, _ in ex.loads_in([value.body]) + ex.lookups_in(indices)]
+    if isinstance(value, Scatter) and value.base:
+        operands.append(value.base)
+    return operands
+
+
+def reachable(roots: Iterable[Value]) -> list[Value]:
+    """The roots and all that they need, operands first."""
+    found: set[Value] = set()
+    stack = list(roots)
+    while stack:
+        value = stack.pop()
+        if value not in found:
+            found.add(value)
+            stack += operands_of(value)
+    return sorted(found, key=lambda value: value.serial)

@@ -1,0 +1,1 @@
+"""The loop IR that every target prints, and the means to build it."""

@@ -1,0 +1,263 @@
+"""Builds loop IR. Pure instructions are shared, and placed in the outermost loop that allows it.
+
+That leaves a target's compiler nothing to do but select instructions, which keeps it quick.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from gingham.graph.dtypes import DType, boolean, int64
+from gingham.graph.expr import COMPARISONS
+from gingham.graph.index import Index
+from gingham.graph.kernel import Buffer
+from gingham.loops import ir
+from gingham.loops.ir import Memory, Reg, Variable
+
+Int: TypeAlias = Reg | int
+
+LOCAL_ALIGNMENT = 64
+_FOLDS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
+}
+
+
+def constant_of(value: Int) -> int | None:
+    if isinstance(value, int):
+        return value
+    return int(value.attr) if value.op == "const" and not value.dtype.is_float else None
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.function = ir.Function()
+        self._blocks: list[list[ir.Statement]] = [self.function.body]
+        self._known: list[dict[object, Reg]] = [{}]
+        self._numbers = itertools.count()
+        self._arguments: dict[ir.Argument, int] = {}
+        self._memories: dict[Buffer, Memory] = {}
+        self._written: set[Memory] = set()
+        # The launch's marker comes first in local memory.
+        self.marker = self.local(int64, 1)
+
+    def finish(self, label: str, tasks: Index, flops: Index) -> ir.Launch:
+        written = tuple(b for b, memory in self._memories.items() if memory in self._written)
+        return ir.Launch(label, self.function, tuple(self._arguments), tasks, written, flops)
+
+    # Registers
+
+    def _emit(
+        self, op: str, dtype: DType, lanes: int, args: tuple[Reg, ...] = (), attr: Any = None
+    ) -> Reg:
+        depth = max((arg.depth for arg in args), default=0)
+        key = (op, dtype, lanes, args, repr(attr) if op == "const" else attr)
+        found = self._known[depth].get(key)
+        if found is None:
+            found = Reg(next(self._numbers), op, dtype, lanes, args, attr, depth)
+            self._known[depth][key] = found
+            if op != "const":
+                self._blocks[depth].append(found)
+        return found
+
+    def _emit_here(
+        self, op: str, dtype: DType, lanes: int, args: tuple[Reg, ...], attr: Any
+    ) -> Reg:
+        reg = Reg(next(self._numbers), op, dtype, lanes, args, attr, len(self._blocks) - 1)
+        self._blocks[-1].append(reg)
+        return reg
+
+    def const(self, number: float, dtype: DType = int64, lanes: int = 1) -> Reg:
+        return self._emit("const", dtype, lanes, attr=(float if dtype.is_float else int)(number))
+
+    def reg(self, value: Int) -> Reg:
+        return self.const(value) if isinstance(value, int) else value
+
+    def task(self) -> Reg:
+        return self._emit("task", int64, 1)
+
+    def _position(self, argument: ir.Argument) -> int:
+        return self._arguments.setdefault(argument, len(self._arguments))
+
+    def size_parameter(self, size: Index) -> Reg:
+        """A size passed at launch, even a constant one: kernels that differ only in it are one."""
+        return self._emit("parameter", int64, 1, attr=self._position(ir.SizeArgument(size)))
+
+    def size(self, size: Index) -> Reg:
+        return self.const(size) if isinstance(size, int) else self.size_parameter(size)
+
+    def scalar(self, position: int, dtype: DType) -> Reg:
+        return self._emit("parameter", dtype, 1, attr=self._position(ir.ScalarArgument(position)))
+
+    def op(self, op: str, *operands: Int) -> Reg:
+        """Apply an op lane by lane. Scalars are spread, and plain ints take the others' type."""
+        regs = [operand for operand in operands if isinstance(operand, Reg)]
+        dtype = regs[-1].dtype if regs else int64
+        lanes = max((reg.lanes for reg in regs), default=1)
+        args = tuple(
+            self.splat(x, lanes) if isinstance(x, Reg) else self.const(x, dtype, lanes)
+            for x in operands
+        )
+        if dtype is int64 and len(args) == 2 and (folded := self._fold(op, *args)):
+            return folded
+        result = boolean if op in COMPARISONS or op == "isnan" else dtype
+        return self._emit(op, result, lanes, args)
+
+    def _fold(self, op: str, left: Reg, right: Reg) -> Reg | None:
+        a, b = constant_of(left), constant_of(right)
+        if a is not None and b is not None and op in _FOLDS and max(abs(a), abs(b)) < 2**31:
+            return self.const(_FOLDS[op](a, b), int64, left.lanes)
+        if (op, b) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)) or (op, a) == ("mul", 0):
+            return left
+        if (op, a) in (("add", 0), ("mul", 1)) or (op, b) == ("mul", 0):
+            return right
+        return None
+
+    def add(self, *terms: Int) -> Reg:
+        """Sum from the outermost term inwards, so that partial sums leave the inner loops."""
+        regs = sorted(map(self.reg, terms), key=lambda reg: (reg.depth, reg.op != "const"))
+        total = self.const(0)
+        offset = sum(constant_of(reg) or 0 for reg in regs)
+        for reg in regs:
+            if reg.op != "const":
+                total = self.op("add", total, reg)
+        # A constant goes last, where it folds into the address of a load or store.
+        return self.op("add", total, offset)
+
+    def sub(self, left: Int, right: Int) -> Reg:
+        return self.op("sub", left, right)
+
+    def mul(self, left: Int, right: Int) -> Reg:
+        return self.op("mul", left, right)
+
+    def divmod(self, numerator: Int, divisor: Int) -> tuple[Reg, Reg]:
+        """For a nonnegative numerator and a positive divisor."""
+        a, b = constant_of(numerator), constant_of(divisor)
+        if a is not None and b is not None:
+            return self.const(a // b), self.const(a % b)
+        if b == 1:
+            return self.reg(numerator), self.const(0)
+        quotient = self.op("udiv", numerator, divisor)
+        return quotient, self.sub(numerator, self.mul(quotient, divisor))
+
+    def cast(self, value: Reg, dtype: DType, op: str = "cast") -> Reg:
+        return value if value.dtype is dtype else self._emit(op, dtype, value.lanes, (value,))
+
+    # Vectors
+
+    def splat(self, value: Reg, lanes: int) -> Reg:
+        if value.lanes == lanes:
+            return value
+        assert value.lanes == 1
+        if value.op == "const":
+            return self.const(value.attr, value.dtype, lanes)
+        return self._emit("splat", value.dtype, lanes, (value,))
+
+    def vector(self, elements: Sequence[Reg]) -> Reg:
+        if len(elements) == 1:
+            return elements[0]
+        return self._emit("vector", elements[0].dtype, len(elements), tuple(elements))
+
+    def extract(self, vector: Reg, lane: int) -> Reg:
+        if vector.lanes == 1:
+            return vector
+        return self._emit("extract", vector.dtype, 1, (vector,), lane)
+
+    def shuffle(self, left: Reg, right: Reg, lanes: Sequence[int]) -> Reg:
+        return self._emit("shuffle", left.dtype, len(lanes), (left, right), tuple(lanes))
+
+    def fold_lanes(self, op: str, vector: Reg) -> Reg:
+        """Combine a vector's lanes, as a tree where their number allows."""
+        while vector.lanes > 2 and vector.lanes % 2 == 0:
+            half = vector.lanes // 2
+            low = self.shuffle(vector, vector, range(half))
+            vector = self.op(op, low, self.shuffle(vector, vector, range(half, 2 * half)))
+        total = self.extract(vector, 0)
+        for lane in range(1, vector.lanes):
+            total = self.op(op, total, self.extract(vector, lane))
+        return total
+
+    def transpose(self, rows: Sequence[Reg]) -> list[Reg]:
+        """Transpose a square of vectors by swapping ever smaller blocks across its diagonal."""
+        result, width = list(rows), len(rows)
+        block = width // 2
+        while block:
+            low = [lane if not lane & block else width + lane - block for lane in range(width)]
+            high = [lane + block for lane in low]
+            for upper in (row for row in range(width) if not row & block):
+                pair = result[upper], result[upper + block]
+                result[upper] = self.shuffle(*pair, low)
+                result[upper + block] = self.shuffle(*pair, high)
+            block //= 2
+        return result
+
+    # Memory
+
+    def buffer(self, buffer: Buffer) -> Memory:
+        if buffer not in self._memories:
+            self._memories[buffer] = Memory(buffer.dtype, self._position(buffer))
+            self.function.buffers.append(self._memories[buffer])
+        return self._memories[buffer]
+
+    def local(self, dtype: DType, count: int) -> Memory:
+        memory = Memory(dtype, offset=self.function.local_bytes)
+        self.function.local_bytes += -(-count * dtype.size // LOCAL_ALIGNMENT) * LOCAL_ALIGNMENT
+        return memory
+
+    def load(self, memory: Memory, index: Int, lanes: int = 1) -> Reg:
+        """A load that stays where it is, and sees every earlier write."""
+        return self._emit_here("load", memory.dtype, lanes, (self.reg(index),), memory)
+
+    def load_operand(self, memory: Memory, index: Int, lanes: int = 1) -> Reg:
+        """A load of what the launch has not yet changed: it may be shared and moved outwards."""
+        return self._emit("load", memory.dtype, lanes, (self.reg(index),), memory)
+
+    def write(self, memory: Memory, index: Int, value: Reg) -> None:
+        assert value.dtype is memory.dtype
+        self._written.add(memory)
+        self._blocks[-1].append(ir.Write(memory, self.reg(index), value))
+
+    def variable(self, initial: Reg) -> Variable:
+        variable = Variable(len(self.function.variables), initial.dtype, initial.lanes)
+        self.function.variables.append(variable)
+        self.assign(variable, initial)
+        return variable
+
+    def read(self, variable: Variable) -> Reg:
+        return self._emit_here("read", variable.dtype, variable.lanes, (), variable)
+
+    def assign(self, variable: Variable, value: Reg) -> None:
+        self._blocks[-1].append(ir.Assign(variable, value))
+
+    # Control
+
+    @contextmanager
+    def _block(self) -> Iterator[list[ir.Statement]]:
+        self._blocks.append([])
+        self._known.append({})
+        yield self._blocks[-1]
+        self._blocks.pop()
+        self._known.pop()
+
+    def loop(self, start: Int, stop: Int, step: int = 1) -> Iterator[Reg]:
+        """Use as `for counter in builder.loop(...)`: the body is built once, or not at all."""
+        first, last = constant_of(start), constant_of(stop)
+        if first is not None and last is not None and last - first <= step:
+            if first < last:
+                yield self.const(first)
+            return
+        counter = Reg(next(self._numbers), "counter", int64, 1, (), None, len(self._blocks))
+        with self._block() as body:
+            yield counter
+        self._blocks[-1].append(ir.Loop(counter, self.reg(start), self.reg(stop), step, body))
+
+    @contextmanager
+    def when(self, condition: Reg) -> Iterator[None]:
+        with self._block() as body:
+            yield
+        self._blocks[-1].append(ir.If(condition, body))

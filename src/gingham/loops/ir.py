@@ -1,0 +1,161 @@
+"""The loop IR: typed registers, structured loops and flat buffers.
+
+A function runs once for each task of a launch. A register is a scalar, or a vector of `lanes`.
+
+| op | arguments | `attr` |
+|---|---|---|
+| const | | the number |
+| parameter | | its position among the function's parameters |
+| task | | |
+| add sub mul div udiv rem neg abs min max and or xor shl shr | operands of the result's type | |
+| sqrt floor ceil trunc round fma | float operands | |
+| lt le eq ne isnan select cast bitcast | as usual | |
+| splat, vector | one scalar, or one for each lane | |
+| extract | a vector | the lane |
+| shuffle | two vectors | the lanes to take from their concatenation |
+| load | the first element's index | a `Memory` |
+| read | | a `Variable` |
+
+Integer `div` and `rem` truncate; `udiv` is the quicker `div` of operands that are not negative.
+`min` and `max` pass NaN on. `fma` may round once or twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from gingham.graph.dtypes import DType
+from gingham.graph.index import Index
+from gingham.graph.kernel import Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Global memory passed as parameter `position`, or a thread's own from byte `offset`."""
+
+    dtype: DType
+    position: int | None = None
+    offset: int = 0
+
+    def __str__(self) -> str:
+        return f"local{self.offset}" if self.position is None else f"buffer{self.position}"
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    number: int
+    dtype: DType
+    lanes: int
+
+    def __str__(self) -> str:
+        return f"var{self.number}"
+
+
+@dataclass(eq=False, slots=True)
+class Reg:
+    """An instruction and its result. `depth` is how many loops and branches surround it."""
+
+    number: int
+    op: str
+    dtype: DType
+    lanes: int
+    args: tuple[Reg, ...]
+    attr: Any
+    depth: int
+
+    def __str__(self) -> str:
+        return str(self.attr) if self.op == "const" else f"r{self.number}"
+
+
+@dataclass(frozen=True)
+class Write:
+    memory: Memory
+    index: Reg
+    value: Reg
+
+
+@dataclass(frozen=True)
+class Assign:
+    variable: Variable
+    value: Reg
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`for counter in range(start, stop, step)`, with a positive step."""
+
+    counter: Reg
+    start: Reg
+    stop: Reg
+    step: int
+    body: list[Statement]
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Reg
+    body: list[Statement]
+
+
+Statement: TypeAlias = Reg | Write | Assign | Loop | If
+
+
+@dataclass(frozen=True)
+class ScalarArgument:
+    """The program's run-time scalar at this position."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class SizeArgument:
+    size: Index
+
+
+Argument: TypeAlias = Buffer | ScalarArgument | SizeArgument
+
+
+@dataclass
+class Function:
+    body: list[Statement] = field(default_factory=list)
+    buffers: list[Memory] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
+    # Thread-local memory. It is kept between a thread's tasks of one launch, and its first
+    # int64 starts the launch as -1, so that a task can reuse what an earlier one prepared.
+    local_bytes: int = 0
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self.body, ""))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run `function` for tasks `0..tasks-1`, in any order, with one argument a parameter."""
+
+    label: str
+    function: Function
+    arguments: tuple[Argument, ...]
+    tasks: Index
+    written: tuple[Buffer, ...]
+    flops: Index
+
+
+def _lines(body: list[Statement], indent: str) -> Iterator[str]:
+    for statement in body:
+        match statement:
+            case Reg(op=op, dtype=dtype, lanes=lanes, args=args, attr=attr):
+                operands = [*([] if attr is None else [attr]), *args]
+                kind = f"{dtype}x{lanes}" if lanes > 1 else dtype
+                yield f"{indent}{statement}: {kind} = {op}({', '.join(map(str, operands))})"
+            case Write(memory, index, value):
+                yield f"{indent}{memory}[{index}] = {value}"
+            case Assign(variable, value):
+                yield f"{indent}{variable} = {value}"
+            case Loop(counter, start, stop, step, inner):
+                yield f"{indent}for {counter} in range({start}, {stop}, {step}):"
+                yield from _lines(inner, indent + "  ")
+            case If(condition, inner):
+                yield f"{indent}if {condition}:"
+                yield from _lines(inner, indent + "  ")

@@ -1,0 +1,143 @@
+"""A call: an op with its operands' types and layouts, checked once and then reused.
+
+The lowering itself is the shape rule: it runs on placeholders to give the results' shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.dtypes import DType
+from gingham.graph.expr import Expr
+from gingham.graph.index import SMALLEST_SYMBOL, Index
+from gingham.graph.values import Value
+from gingham.lowering import operands as op
+from gingham.lowering.registry import Lowering, Outcome, require
+from gingham.lowering.strides import View
+
+
+@dataclass(frozen=True)
+class TensorRef:
+    """One of the call's tensors: its operands, then its results."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class ScalarRef:
+    position: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class SizeRef:
+    """An integer argument that may become symbolic."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One use of a lowering. A `_foreach_` op has one for each element of its lists."""
+
+    lowering: Lowering
+    arguments: tuple[Any, ...]
+    in_place: bool
+    # The call's tensors that it reads, that receive each result, if any, and each write.
+    operands: tuple[int, ...] = ()
+    results: tuple[int | None, ...] = ()
+    written: tuple[int, ...] = ()
+
+    def run(
+        self, tensor: Callable[[int], Value], first_scalar: int, sizes: Sequence[Index]
+    ) -> Outcome:
+        def resolve(argument: Any) -> Any:
+            match argument:
+                case TensorRef(position):
+                    return tensor(position)
+                case ScalarRef(position, dtype):
+                    return ex.node("scalar", dtype, attr=first_scalar + position)
+                case SizeRef(position):
+                    return sizes[position]
+                case tuple():
+                    return tuple(map(resolve, argument))
+            return argument
+
+        arguments = resolve(self.arguments)
+        outcome = self.lowering(*arguments)
+        if not isinstance(outcome, Outcome):
+            outcome = Outcome([outcome] if isinstance(outcome, Value) else outcome)
+        if not self.in_place:
+            return outcome
+        target, (result,) = arguments[0], outcome.results
+        assert result
+        require(ix.same_shape(result.shape, target.shape), "a result that does not fit in place")
+        require(op.category(result.dtype) <= op.category(target.dtype), "a lossy cast in place")
+        return Outcome((), [(target, op.cast(result, target.dtype))], outcome.failed)
+
+
+class Call:
+    """Raises `UnsupportedError` if the op must run on PyTorch's kernel instead."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        operands: Sequence[View],
+        scalar_count: int,
+        sizes: Sequence[int],
+    ) -> None:
+        require(all(view.end <= view.capacity for view in operands), "a view past its storage")
+        self.scalar_count = scalar_count
+        self.views = list(operands)
+        self.operand_count = len(operands)
+        self.steps = tuple(self._checked(step, sizes) for step in steps)
+        self.written = [position for step in self.steps for position in step.written]
+        require(not any(operands[n].may_repeat for n in self.written), "an overlapping target")
+
+        self.size_count = len(sizes)
+        self.numbers = list(sizes)
+        patterns: list[Hashable] = []
+        for view in self.views:
+            pairs = zip(view.shape, view.strides, strict=True)
+            strides = [0 if size == 1 or 0 in view.shape else stride for size, stride in pairs]
+            self.numbers += [*view.shape, *strides, view.offset, view.capacity]
+            patterns.append((view.dtype, *sorted(range(len(strides)), key=strides.__getitem__)))
+        classes = tuple(min(number, SMALLEST_SYMBOL) for number in self.numbers)
+        # All that a plan depends on, other than the sizes that may become symbolic.
+        self.structure: Hashable = (self.steps, tuple(patterns), classes, scalar_count)
+
+    def _checked(self, step: Step, sizes: Sequence[int]) -> Step:
+        positions: dict[Value, int] = {}
+
+        def placeholder(position: int) -> Value:
+            value = Value(self.views[position].shape, self.views[position].dtype)
+            positions[value] = position
+            return value
+
+        outcome = step.run(placeholder, 0, sizes)
+        operands = self._operands_of(step.arguments)
+        results: list[int | None] = []
+        for result in outcome.results:
+            results.append(len(self.views) if result else None)
+            if result:
+                shape = tuple(map(int, result.shape))
+                strides = step.lowering.strides(operands, shape)
+                self.views.append(View(result.dtype, shape, strides, 0, int(result.numel)))
+        written = tuple(positions[target] for target, _ in outcome.writes)
+        used = tuple(positions.values())
+        return replace(step, operands=used, results=tuple(results), written=written)
+
+    def _operands_of(self, arguments: tuple[Any, ...]) -> list[View | None]:
+        found: list[View | None] = []
+        for argument in arguments:
+            if isinstance(argument, tuple):
+                found += self._operands_of(argument)
+            elif isinstance(argument, TensorRef):
+                found.append(self.views[argument.position])
+            elif isinstance(argument, ScalarRef | Expr):
+                found.append(None)
+        return found

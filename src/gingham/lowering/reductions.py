@@ -1,0 +1,144 @@
+"""Sums, extremes, norms and variances."""
+
+import math
+from collections.abc import Sequence
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.dtypes import DType, boolean, int64, uint8
+from gingham.graph.expr import Expr, select
+from gingham.graph.index import Shape
+from gingham.graph.values import Value, compute
+from gingham.lowering import operands as op
+from gingham.lowering.arithmetic import power_of
+from gingham.lowering.operands import apply, mean_dims, reduce_dims
+from gingham.lowering.registry import Lowering, lowering, require
+
+Dims = Sequence[int] | int | None
+
+
+def _dims(x: Value, dims: Dims) -> list[int]:
+    """No dimensions means all of them."""
+    listed = [dims] if isinstance(dims, int) else dims
+    if not listed:
+        return list(range(x.rank))
+    normalized = [op.normalize_dim(dim, x.rank) for dim in listed]
+    require(len(set(normalized)) == len(normalized), "a repeated dimension")
+    return normalized if x.rank else []
+
+
+def _nonempty_dims(x: Value, dims: Dims) -> list[int]:
+    require(not x.is_empty, "an empty tensor")
+    return _dims(x, dims)
+
+
+def _accumulated(fold: str, x: Value, dims: Dims, keepdim: bool, dtype: DType | None) -> Value:
+    dtype = dtype or (x.dtype if x.dtype.is_float else int64)
+    return reduce_dims(fold, op.cast(x, dtype), _dims(x, dims), keepdim)
+
+
+sum_all = lowering("sum")(lambda x, dtype: _accumulated("add", x, None, False, dtype))
+sum_dims = lowering("sum.dim_IntList")(lambda *arguments: _accumulated("add", *arguments))
+product_all = lowering("prod")(lambda x, dtype: _accumulated("mul", x, None, False, dtype))
+product_dim = lowering("prod.dim_int")(lambda *arguments: _accumulated("mul", *arguments))
+
+
+@lowering("mean.dim")
+def mean(x: Value, dims: Dims, keepdim: bool, dtype: DType | None) -> Value:
+    x = op.cast(x, dtype or x.dtype)
+    op.require_floats(x)
+    return mean_dims(x, _dims(x, dims), keepdim)
+
+
+mean_all = lowering("mean")(lambda x, dtype: mean(x, None, False, dtype))
+
+
+def _extreme(fold: str) -> Lowering:
+    @lowering(f"a{fold} {fold}", foreach=fold if fold == "max" else None)
+    def extreme(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+        return reduce_dims(fold, x, _nonempty_dims(x, dims), keepdim)
+
+    return extreme
+
+
+def _extreme_and_place(fold: str, x: Value, dim: Dims, keepdim: bool) -> tuple[Value, Value]:
+    """The first place that holds the extreme. NaN is the extreme wherever it occurs."""
+    dims = _nonempty_dims(x, dim)
+    best = reduce_dims(fold, x, dims)
+    strides = ix.dense_strides(tuple(x.shape[dim] for dim in dims))
+
+    def candidate(position: Shape) -> Expr:
+        place = ex.from_index(ix.dot((position[dim] for dim in dims), strides))
+        return select(x[position].eq(best[position]) | x[position].is_nan(), place, int64.highest)
+
+    place = reduce_dims("min", compute(x.shape, candidate), dims, keepdim)
+    return op.reshape(best, place.shape), place
+
+
+def _place_of(fold: str) -> Lowering:
+    @lowering(f"arg{fold}")
+    def place(x: Value, dim: int | None, keepdim: bool) -> Value:
+        require(x.dtype is not boolean, "bool")
+        return _extreme_and_place(fold, x, dim, keepdim)[1]
+
+    return place
+
+
+largest, smallest = _extreme("max"), _extreme("min")
+argmax, argmin = _place_of("max"), _place_of("min")
+max_dim = lowering("max.dim")(lambda *arguments: _extreme_and_place("max", *arguments))
+min_dim = lowering("min.dim")(lambda *arguments: _extreme_and_place("min", *arguments))
+
+
+def _truth(name: str, fold: str) -> Lowering:
+    @lowering(f"{name} {name}.dim")
+    def truth(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        found = reduce_dims(fold, op.cast(x, boolean), _dims(x, dim), keepdim)
+        return op.cast(found, uint8 if x.dtype is uint8 else boolean)
+
+    return truth
+
+
+any_true, all_true = _truth("any", "max"), _truth("all", "min")
+_ORDERS = {1: (0, 1, 2, math.inf, -math.inf)}
+
+
+@lowering("linalg_vector_norm", special=_ORDERS)
+def vector_norm(x: Value, order: Expr, dims: Dims, keepdim: bool, dtype: DType | None) -> Value:
+    require(op.require_floats(x) is (dtype or x.dtype), "another result type")
+    folded = _nonempty_dims(x, dims)
+    order = order.cast(x.dtype)
+    if order.is_const(math.inf) or order.is_const(-math.inf):
+        return reduce_dims("max" if order.attr > 0 else "min", apply(abs, x), folded, keepdim)
+    if order.is_const(0):
+        return reduce_dims("add", apply(lambda e: e.ne(0).cast(e.dtype), x), folded, keepdim)
+    total = reduce_dims("add", apply(lambda e: power_of(abs(e), order), x), folded, keepdim)
+    root = ex.const(1 / order.attr, x.dtype) if order.op == "const" else 1 / order
+    return apply(lambda e: power_of(e, root), total)
+
+
+@lowering("", foreach="norm", special=_ORDERS)
+def norm_of_each(x: Value, order: Expr, dtype: DType | None) -> Value:
+    norm: Value = vector_norm(x, order, None, False, dtype)
+    return norm
+
+
+def squared_deviations(x: Value, mean: Value) -> Value:
+    """A second pass over the data: the mean of squares less the squared mean loses digits."""
+    return apply(lambda e, m: (e - m) * (e - m), x, mean)
+
+
+@lowering("var.correction", special={2: (0, 1)})
+def variance(x: Value, dims: Dims, correction: Expr | None, keepdim: bool) -> Value:
+    dtype = op.require_floats(x)
+    folded = _nonempty_dims(x, dims)
+    count = ix.product(x.shape[dim] for dim in folded)
+    require(count > 1, "too few elements")
+    freedom = ex.from_index(count, dtype) - (1 if correction is None else correction.cast(dtype))
+    total = reduce_dims("add", squared_deviations(x, mean_dims(x, folded)), folded, keepdim)
+    return apply(lambda e: e / ex.maximum(freedom, 0), total)
+
+
+@lowering("std.correction", special=variance.special)
+def deviation(x: Value, dims: Dims, correction: Expr | None, keepdim: bool) -> Value:
+    return apply(op.sqrt, variance(x, dims, correction, keepdim))

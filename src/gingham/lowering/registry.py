@@ -1,0 +1,59 @@
+"""How a lowering describes itself."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gingham.graph.values import Value
+from gingham.lowering.strides import StrideRule, contiguous
+
+
+class UnsupportedError(Exception):
+    """These arguments are for PyTorch's CPU kernel to compute, or to reject."""
+
+
+def require(condition: bool, what: str) -> None:
+    if not condition:
+        raise UnsupportedError(what)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a lowering returns when it has more to say than its results."""
+
+    results: Sequence[Value | None] = ()
+    # (argument, its new contents)
+    writes: Sequence[tuple[Value, Value]] = ()
+    # One bool: true if the data is such that PyTorch would raise.
+    failed: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering:
+    """`function` takes the op's arguments in schema order: a `Value` for each tensor, an `Expr`
+    for each number that may change from call to call, and plain Python for the rest.
+
+    In-place and `out=` forms follow from the functional one.
+    """
+
+    function: Callable[..., Any]
+    names: tuple[str, ...]
+    strides: StrideRule = contiguous
+    # The name of the `_foreach_` op that maps this one over lists.
+    foreach: str | None = None
+    # Whether the ops in `names` take lists too, and `function` one element of each.
+    over_lists: bool = False
+    # Argument position -> the values that are compiled in, since they change what is computed.
+    special: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
+    # Whether a call's numbers are valid, where PyTorch checks them.
+    accepts: Callable[..., bool] | None = None
+    # A random op takes a 64-bit `key` in place of its generator.
+    is_random: bool = False
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
+def lowering(names: str, **options: Any) -> Callable[[Callable[..., Any]], Lowering]:
+    """Register a function for the space-separated ATen overloads in `names`."""
+    return lambda function: Lowering(function, tuple(names.split()), **options)

@@ -1,0 +1,89 @@
+"""A trace, the tape with nothing left of its data, and the graph that it stands for."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from gingham.graph.index import Index
+from gingham.graph.values import Check, Computed, Graph, Input, Output, Value, copy
+from gingham.lowering.calls import Call
+from gingham.lowering.storages import SymbolicView, Version, read, write
+
+
+class Trace(NamedTuple):
+    """Storages are numbered as slots, in order of first use."""
+
+    calls: tuple[Call, ...]
+    # The slot of each tensor of each call.
+    slots: tuple[int, ...]
+    # By slot: whether the storage has contents now, and whether new ones are wanted afterwards.
+    has_contents: tuple[bool, ...]
+    is_wanted: tuple[bool, ...]
+
+    @property
+    def structure(self) -> Hashable:
+        return tuple(call.structure for call in self.calls), *self[1:]
+
+    @property
+    def numbers(self) -> list[int]:
+        return [number for call in self.calls for number in call.numbers]
+
+    def graph(self, numbers: Sequence[Index]) -> Graph:
+        """Lower every call, with `numbers` in place of the trace's own."""
+        graph = Graph()
+        versions: dict[int, Version | None] = {}
+        remaining, slots, first_scalar = iter(numbers), iter(self.slots), 0
+        for position, call in enumerate(self.calls):
+            sizes = list(itertools.islice(remaining, call.size_count))
+            tensors = [(next(slots), view) for view in _symbolic_views(call, remaining)]
+            for slot, view in tensors:
+                if slot not in versions:
+                    versions[slot] = self._initial(slot, view)
+            flags = _lower(call, tensors, versions, first_scalar, sizes)
+            graph.checks += [Check(position, flag) for flag in flags]
+            first_scalar += call.scalar_count
+        graph.outputs += self._outputs(versions)
+        return graph
+
+    def _initial(self, slot: int, view: SymbolicView) -> Version | None:
+        if not self.has_contents[slot]:
+            return None
+        return Version(Input(slot, view.capacity, view.dtype), (1,))
+
+    def _outputs(self, versions: dict[int, Version | None]) -> Iterator[Output]:
+        claimed: set[Value] = set()
+        for slot, version in versions.items():
+            if version and self.is_wanted[slot] and isinstance(version.value, Computed):
+                value = copy(version.value) if version.value in claimed else version.value
+                claimed.add(value)
+                yield Output(slot, value, version.strides)
+
+
+def _symbolic_views(call: Call, numbers: Iterator[Index]) -> Iterator[SymbolicView]:
+    for view in call.views:
+        shape = tuple(itertools.islice(numbers, len(view.shape)))
+        strides = tuple(itertools.islice(numbers, len(view.shape)))
+        yield SymbolicView(view.dtype, shape, strides, next(numbers), next(numbers))
+
+
+def _lower(
+    call: Call,
+    tensors: list[tuple[int, SymbolicView]],
+    versions: dict[int, Version | None],
+    first_scalar: int,
+    sizes: list[Index],
+) -> list[Value]:
+    """Bring `versions` up to date, and return the flags of the call's checks."""
+    flags = []
+    for step in call.steps:
+        outcome = step.run(
+            lambda n: read(versions[tensors[n][0]], tensors[n][1]), first_scalar, sizes
+        )
+        values = [*outcome.results, *(value for _, value in outcome.writes)]
+        for target, value in zip(step.results + step.written, values, strict=True):
+            if target is not None and value:
+                slot, view = tensors[target]
+                versions[slot] = write(versions[slot], view, value)
+        if outcome.failed:
+            flags.append(outcome.failed)
+    return flags

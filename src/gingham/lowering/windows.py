@@ -1,0 +1,52 @@
+"""The geometry that convolution and pooling share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.expr import Expr
+from gingham.graph.index import Index, Shape
+from gingham.graph.values import Value
+from gingham.lowering.registry import require
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window along one dimension."""
+
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def places(self, size: Index, ceil_mode: bool = False) -> Index:
+        slack = size + 2 * self.padding - self.span + (self.stride - 1) * ceil_mode
+        require(slack >= 0, "a window larger than its input")
+        count = slack // self.stride + 1
+        starts_outside = ceil_mode and (count - 1) * self.stride >= size + self.padding
+        return count - 1 if starts_outside else count
+
+    def source(self, place: Index, tap: Index) -> Index:
+        return place * self.stride + tap * self.dilation - self.padding
+
+
+def make_windows(rank: int, *settings: Sequence[Index]) -> list[Window]:
+    """From the taps, strides, padding and dilation, each one number or one for each dimension."""
+    require(all(len(setting) in (1, rank) for setting in settings), "a setting of this length")
+    spread = [[int(n) for n in setting] * (rank // len(setting)) for setting in settings]
+    windows = [Window(*numbers) for numbers in zip(*spread, strict=True)]
+    require(
+        all(min(w.taps, w.stride, w.dilation, w.padding + 1) > 0 for w in windows), "these sizes"
+    )
+    return windows
+
+
+def or_else(value: Value, position: Shape, outside: ex.Operand) -> Expr:
+    """The element at `position`, or `outside` if there is none."""
+    nearest = [ix.clamp(index, size) for index, size in zip(position, value.shape, strict=True)]
+    return ex.select(ex.inside(position, value.shape), value[nearest], outside)

@@ -1,0 +1,1 @@
+"""The PyTorch device: it records ops, and runs them when a value is needed."""

@@ -1,0 +1,161 @@
+"""Runs an op that has no lowering on PyTorch's CPU kernel, over the device's own memory."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gingham.pytorch import private
+from gingham.pytorch.backend import Backend, mixed_devices, require_index_zero
+from gingham.pytorch.payload import DEVICE_NAME, is_ours, payload_of, set_view
+from gingham.runtime.journal import Detail
+
+# Ops that take some tensors from the CPU on every device: indices, lengths and lists of numbers.
+_HOST_OPERAND_OPS = ("aten.index.", "aten.index_put", "aten._index_put", "aten._foreach_addc")
+_HOST_OPERAND_OPS += ("aten._pack_padded", "aten._ctc_loss")
+
+
+def takes_host_indices(op: Any) -> bool:
+    return str(op).startswith(_HOST_OPERAND_OPS)
+
+
+def _map_nested(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_map_nested(change, item) for item in value)
+    return change(value)
+
+
+def _tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+        elif isinstance(value, Tensor):
+            yield value
+
+
+def fall_back(
+    backend: Backend, op: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str
+) -> Any:
+    engine, schema = backend.engine, private.schema(op)
+    tensors = list(_tensors_in([*args, *kwargs.values()]))
+    for tensor in tensors:
+        if not is_ours(tensor) and tensor.dim() and not takes_host_indices(op):
+            raise mixed_devices(op, tensor.device)
+    ours = [tensor for tensor in tensors if is_ours(tensor)]
+    # Batch norm updates its running statistics, though its schema does not say so.
+    writes = schema.is_mutable or "batch_norm" in schema.name
+    with engine.lock:
+        if writes or any(payload_of(tensor).is_pending for tensor in ours):
+            engine.flush(f"{op} runs on the host")
+        outs = _tensors_in(kwargs.get(item.name) for item in schema.arguments if item.is_out)
+        call = _HostCall(backend, ours, [tensor for tensor in outs if not tensor.numel()])
+        args = _with_tensor_operand(op, _map_nested(call.to_host, args))
+        kwargs = {name: _map_nested(call.to_host, value) for name, value in kwargs.items()}
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        with _drawing_from(engine.generator) if is_random else contextlib.nullcontext():
+            result = op(*args, **kwargs)
+        call.follow_resizes()
+        result = _map_nested(call.to_device, result)
+
+        name, journal = str(op), engine.journal
+        journal.fallbacks[name] += 1
+        detail = Detail.ALWAYS if journal.fallbacks[name] == 1 else Detail.EVENTS
+        journal.tell(detail, f"fallback: {name} runs on PyTorch's CPU kernel ({cause})")
+    return result
+
+
+class _HostCall:
+    """The CPU twins of one op's tensors."""
+
+    def __init__(self, backend: Backend, tensors: list[Tensor], empty_outs: list[Tensor]) -> None:
+        self._backend = backend
+        self._twins = {id(tensor): (tensor, backend.host(tensor)) for tensor in tensors}
+        # The op will grow these, and only PyTorch's own memory can grow.
+        for out in filter(is_ours, empty_outs):
+            self._twins[id(out)] = out, torch.empty(out.shape, dtype=out.dtype, device="cpu")
+        self._lent = {
+            host.untyped_storage().data_ptr(): tensor.untyped_storage()
+            for tensor, host in self._twins.values()
+            if host.untyped_storage().nbytes()
+        }
+
+    def to_host(self, value: Any) -> Any:
+        if isinstance(value, torch.device) and value.type == DEVICE_NAME:
+            require_index_zero(value)
+            return torch.device("cpu")
+        return self._twins[id(value)][1] if id(value) in self._twins else value
+
+    def follow_resizes(self) -> None:
+        for tensor, host in self._twins.values():
+            if host.untyped_storage().data_ptr() not in self._lent:
+                if host.shape != tensor.shape:
+                    tensor.resize_(host.shape).as_strided_(host.shape, host.stride())
+                    self._backend.host(tensor).copy_(host)
+            elif (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
+                _view_like(tensor, tensor.untyped_storage(), host)
+
+    def to_device(self, host: Any) -> Any:
+        if not isinstance(host, Tensor):
+            return host
+        for tensor, twin in self._twins.values():
+            if twin is host:
+                return tensor
+        if host.layout is not torch.strided or not private.is_plain(host):
+            raise NotImplementedError(
+                f"{DEVICE_NAME} has only dense tensors; keep this one on the CPU"
+            )
+        if private.is_zero_tensor(host):
+            host = torch.zeros(host.shape, dtype=host.dtype, device="cpu")
+        host = host.resolve_conj().resolve_neg()
+        memory = host.untyped_storage()
+        tensor, payload = self._backend.storages.tensor(
+            host.shape, None, host.dtype, memory.nbytes()
+        )
+        storage = self._lent.get(memory.data_ptr())
+        if storage is None:
+            storage = tensor.untyped_storage()
+            contents = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory)
+            payload.allocation = self._backend.engine.pool.adopt(contents.numpy())
+            if memory.nbytes():
+                self._lent[memory.data_ptr()] = storage
+        _view_like(tensor, storage, host)
+        return tensor
+
+
+def _view_like(tensor: Tensor, storage: torch.UntypedStorage, host: Tensor) -> None:
+    set_view(tensor, storage, host.storage_offset(), host.shape, host.stride())
+
+
+@functools.cache
+def _needs_tensor(op: Any) -> bool:
+    schema = private.schema(op)
+    is_tensor = str(schema.arguments[1].type) == "Tensor"
+    return is_tensor and not private.takes_numbers_as_tensors(schema.name.partition("::")[2])
+
+
+def _with_tensor_operand(op: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """`x % 2` arrives as `remainder.Tensor(x, 2)`, which cannot be called that way."""
+    numbers = [isinstance(value, int | float | complex) for value in args[:2]]
+    tensors = [isinstance(value, Tensor) for value in args[:2]]
+    if len(args) < 2 or not (any(numbers) and any(tensors)):
+        return args
+    position = numbers.index(True)
+    if not _needs_tensor(op) or str(private.schema(op).arguments[position].type) != "Tensor":
+        return args
+    wrapped = torch.scalar_tensor(args[position], dtype=torch.result_type(*args[:2]), device="cpu")
+    return (*args[:position], wrapped, *args[position + 1 :])
+
+
+@contextlib.contextmanager
+def _drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """The device has a stream of its own, so its draws leave the CPU's where it was."""
+    saved = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(saved)

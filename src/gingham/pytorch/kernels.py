@@ -1,0 +1,124 @@
+"""Registers a kernel for every op: the recorder, a transfer, or the fallback."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gingham.lowering import LOWERINGS
+from gingham.pytorch import private
+from gingham.pytorch.backend import Backend
+from gingham.pytorch.composites import COMPOSITES
+from gingham.pytorch.fallback import fall_back
+from gingham.pytorch.payload import is_ours
+from gingham.pytorch.recorder import recorder
+from gingham.pytorch.signatures import Op
+from gingham.pytorch.transfers import Transfers
+
+Kernel = Callable[..., Any]
+
+_VIEW_OPS = (
+    *("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
+    *("is_set_to", "set_.source_Storage", "set_.source_Tensor"),
+    "set_.source_Storage_storage_offset",
+)
+_FOREACH_OVERLOADS = ("", ".List", ".Scalar", ".ScalarList", ".Tensor", ".ScalarAndTensor")
+_COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+
+
+def register_kernels(backend: Backend) -> list[torch.library.Library]:
+    """The registrations last as long as the libraries that are returned."""
+
+    def on_host(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return fall_back(backend, op, args, kwargs, "it has no lowering")
+
+    ops = dict(_lowered_ops())
+    kernels: dict[str, Kernel] = {name: recorder(backend, op) for name, op in ops.items()}
+    for op in ops.values():
+        for name, out_form in _out_forms(op):
+            kernels.setdefault(name, _through_result(op.overload, out_form, on_host))
+    kernels |= Transfers(backend, kernels).kernels()
+    kernels |= {name: private.cpu_kernel(private.find_op(name)) for name in _VIEW_OPS}
+    for name in _ops_with_composite_and_cpu_kernels():
+        kernels.setdefault(
+            name, lambda *a, _name=name, **k: on_host(private.find_op(_name), *a, **k)
+        )
+
+    aten, every = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    every.fallback(on_host, private.DISPATCH_KEY)
+    # Under autocast, ops keep their operands' precision.
+    every.fallback(torch.library.fallthrough_kernel, f"Autocast{private.DISPATCH_KEY}")
+    for name, kernel in kernels.items():
+        aten.impl(name, kernel, private.DISPATCH_KEY)
+    for name, kernel in COMPOSITES.items():
+        for key in (private.DISPATCH_KEY, f"Autograd{private.DISPATCH_KEY}"):
+            aten.impl(name, kernel, key)
+    with warnings.catch_warnings(action="ignore"):
+        # `DataLoader(pin_memory=True)` needs an allocator that Python cannot supply.
+        aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+    return [aten, every]
+
+
+def _lowered_ops() -> Iterator[tuple[str, Op]]:
+    for lowering in LOWERINGS:
+        names = [(name, lowering.over_lists) for name in lowering.names]
+        if lowering.foreach:
+            names += [(f"_foreach_{lowering.foreach}{end}", True) for end in _FOREACH_OVERLOADS]
+        for name, over_lists in names:
+            packet, dot, overload = name.partition(".")
+            for form in (name, f"{packet}_{dot}{overload}"):
+                op = private.find_op(form)
+                if op and _is_recordable(form, op):
+                    yield form, Op(op, lowering, over_lists)
+
+
+def _is_recordable(name: str, op: Any) -> bool:
+    try:
+        is_implicit = private.has_kernel(f"aten::{name}", "CompositeImplicitAutograd")
+    except RuntimeError:
+        # TorchScript's own ops, such as `floor.float`, share ATen's names.
+        return False
+    # `_foreach_addcmul.Tensor` packs its numbers into one CPU tensor.
+    packs = any(
+        (a.name, str(a.type)) == ("scalars", "Tensor") for a in private.schema(op).arguments
+    )
+    return not is_implicit and not packs
+
+
+def _out_forms(op: Op) -> Iterator[tuple[str, Any]]:
+    if op.is_mutable or op.over_lists or op.return_count != 1:
+        return
+    packet = op.overload.overloadpacket
+    wanted = [(item.name, str(item.type)) for item in private.schema(op.overload).arguments]
+    for overload in packet.overloads():
+        form = getattr(packet, overload)
+        *arguments, out = private.schema(form).arguments or [None]
+        if out and out.is_out and [(item.name, str(item.type)) for item in arguments] == wanted:
+            yield f"{packet.__name__}.{overload}", form
+
+
+def _through_result(functional: Any, out_form: Any, on_host: Kernel) -> Kernel:
+    """An `out=` op is the functional one and a copy, which fuses away."""
+    name = private.schema(out_form).arguments[-1].name
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        out = kwargs.pop(name)
+        result = functional(*args, **kwargs)
+        if out.dtype is not result.dtype or not is_ours(out):
+            return on_host(out_form, *args, **kwargs, **{name: out})
+        if out.shape != result.shape:
+            out.resize_(result.shape).as_strided_(result.shape, result.stride())
+        return out.copy_(result)
+
+    return kernel
+
+
+def _ops_with_composite_and_cpu_kernels() -> Iterator[str]:
+    """A composite kernel would win over the fallback, and split the op into several."""
+    for full_name in private.all_op_names():
+        has = functools.partial(private.has_kernel, full_name)
+        if full_name.startswith("aten::") and has("CPU") and any(map(has, _COMPOSITE_KEYS)):
+            if not has("CompositeImplicitAutograd"):
+                yield full_name.removeprefix("aten::")

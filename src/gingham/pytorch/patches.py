@@ -1,0 +1,89 @@
+"""What PyTorch's C++ would ask of an allocator or a generator, which Python cannot supply.
+
+With storages that can be made, read and written, saving, loading and `deepcopy` work unchanged.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gingham.pytorch import private
+from gingham.pytorch.backend import Backend, require_index_zero
+from gingham.pytorch.payload import DEVICE_NAME, is_ours
+
+
+def _names_us(device: Any) -> bool:
+    return device is not None and torch.device(device).type == DEVICE_NAME
+
+
+def patch_storages(backend: Backend) -> None:
+    storage_class: Any = torch.UntypedStorage
+    stock_new, stock_resize = private.StorageBase.__new__, storage_class.resize_
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if not _names_us(kwargs.get("device")):
+            return stock_new(cls, *args, **kwargs)
+        contents = args[0] if args else 0
+        make: Any = torch.empty if isinstance(contents, int) else torch.tensor
+        return make(contents, dtype=torch.uint8, device=kwargs["device"]).untyped_storage()
+
+    def resize(storage: Any, nbytes: int) -> Any:
+        if not is_ours(storage):
+            return stock_resize(storage, nbytes)
+        backend.resize_storage(storage, nbytes)
+        return storage
+
+    def on_host(stock: Callable[..., Any], writes: bool) -> Callable[..., Any]:
+        def method(storage: Any, *args: Any) -> Any:
+            if not is_ours(storage):
+                return stock(storage, *args)
+            with backend.engine.lock:
+                backend.engine.flush("a storage is used directly")
+                result = stock(backend.engine.host_storage(storage.payload), *args)
+                if not isinstance(result, storage_class):
+                    return result
+                return storage if writes else result.to(device=storage.device)
+
+        return method
+
+    storage_class.__new__ = staticmethod(new)
+    storage_class.new = lambda storage: storage_class(device=storage.device)
+    storage_class.resize_ = resize
+    for name in private.RAW_STORAGE_READERS + private.RAW_STORAGE_WRITERS:
+        writes = name in private.RAW_STORAGE_WRITERS
+        setattr(storage_class, name, on_host(getattr(storage_class, name), writes))
+
+
+def patch_generators(backend: Backend) -> None:
+    """A generator for the device is a CPU generator that names the device."""
+    native = private.NativeGenerator
+
+    class AnyGenerator(type(native)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, native)
+
+    class Generator(native, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
+        device = property(lambda _: backend.storages.device)
+
+        def __new__(cls, device: Any = "cpu") -> Any:
+            if not _names_us(device):
+                return native(device)
+            require_index_zero(device)
+            return native.__new__(cls, "cpu")
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _device_generator, (self.get_state(),)
+
+    torch.Generator = Generator  # type: ignore[misc]
+
+
+def _device_generator(state: torch.Tensor) -> torch.Generator:
+    return torch.Generator(DEVICE_NAME).set_state(state)
+
+
+def patch_printing() -> None:
+    """Formatting takes dozens of tiny ops, which are not worth compiling."""
+    private.wrap_tensor_text(
+        lambda stock: lambda x, indent: stock(x.detach().cpu() if is_ours(x) else x, indent)
+    )

@@ -1,0 +1,75 @@
+"""Device tensors are plain `torch.Tensor`s whose storage carries a `Payload`.
+
+PyTorch keeps the sizes, strides and aliasing. The tape holds payloads and never tensors, so a
+storage dies when the user's last view of it does, and its contents are then not computed.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+
+from gingham.pytorch import private
+from gingham.runtime.pool import Allocation
+
+DEVICE_NAME = "gingham"
+_FIRST_ADDRESS = 1 << 60
+
+set_view = private.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+
+
+class Payload:
+    __slots__ = ("__weakref__", "allocation", "dtype", "error", "is_pending", "nbytes", "owner")
+
+    def __init__(self, storage: torch.UntypedStorage, nbytes: int, dtype: Any) -> None:
+        self.owner = weakref.ref(storage)
+        self.nbytes = nbytes
+        # The one type that the tape sees it as. None sends the next op down the careful path.
+        self.dtype: torch.dtype | None = dtype
+        self.allocation: Allocation | None = None
+        # Whether an op on the tape writes to it.
+        self.is_pending = False
+        # Why it has no contents, if they depended on an op that failed.
+        self.error: str | None = None
+
+
+def payload_of(tensor: torch.Tensor) -> Payload:
+    payload: Payload = tensor.untyped_storage().payload  # type: ignore[attr-defined]
+    return payload
+
+
+def is_ours(holder: torch.Tensor | torch.UntypedStorage) -> bool:
+    return holder.device.type == DEVICE_NAME
+
+
+class Storages:
+    """Gives each storage its true size and an address of its own, which is never dereferenced.
+
+    Libraries compare addresses to find tied weights.
+    """
+
+    def __init__(self) -> None:
+        self.device = torch.device(DEVICE_NAME, 0)
+        self._offset = 0
+
+    def _placeholder(self, nbytes: int) -> Any:
+        # No call separates the read from the write, so no other thread can come between them.
+        self._offset = end = (self._offset + (nbytes + 127 & -64)) % _FIRST_ADDRESS
+        return private.storage_at(_FIRST_ADDRESS + end - (nbytes + 127 & -64), self.device, nbytes)
+
+    def tensor(
+        self, shape: Any, strides: Any, dtype: torch.dtype, nbytes: int
+    ) -> tuple[torch.Tensor, Payload]:
+        """A tensor on a new storage. `strides` is None for a contiguous one."""
+        tensor = private.create_tensor(shape, dtype)
+        storage = tensor.untyped_storage()
+        private.swap_address(storage, self._placeholder(nbytes))
+        storage.payload = payload = Payload(storage, nbytes, dtype)
+        if strides is not None:
+            set_view(tensor, storage, 0, shape, strides)
+        return tensor, payload
+
+    def resize(self, storage: torch.UntypedStorage, nbytes: int) -> None:
+        # A swap needs equal sizes, or one empty side.
+        private.swap_address(storage, private.storage_at(0, self.device, 0))
+        private.swap_address(storage, self._placeholder(nbytes))

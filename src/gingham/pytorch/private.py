@@ -1,0 +1,88 @@
+"""Every private name of PyTorch's that the device relies on. Importing this checks for them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._tensor_str
+import torch.utils.backend_registration
+
+_C: Any = torch._C
+
+DISPATCH_KEY = "PrivateUse1"
+DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
+DeviceGuard: Any = _C._acc.DeviceGuard
+StorageBase: Any = _C.StorageBase
+NativeGenerator: Any = _C.Generator
+
+setup_backend: Any = torch.utils.backend_registration._setup_privateuseone_for_python_backend
+backend_name = _C._get_privateuse1_backend_name
+create_tensor = _C._acc.create_empty_tensor
+storage_at = _C._construct_storage_from_data_pointer
+swap_address = StorageBase._swap_data_ptr_
+all_op_names = _C._dispatch_get_all_op_names
+has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors
+set_conj = _C._set_conj
+set_neg = _C._set_neg
+
+_CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+
+
+def find_op(name: str) -> Any:
+    """The ATen overload called `op` or `op.overload`, or None: they drift between versions."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def cpu_kernel(op: Any) -> Callable[..., Any]:
+    """For ops whose CPU kernel touches only sizes and strides."""
+    return functools.partial(op._handle.redispatch_boxed, _CPU)
+
+
+def composite_kernel(op: Any) -> Callable[..., Any]:
+    return functools.partial(op._op_dk, _C.DispatchKey.CompositeExplicitAutograd)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_quantized or tensor.is_nested or tensor._python_dispatch)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def wrap_backward(wrap: Callable[[Any], Any]) -> None:
+    autograd: Any = torch.autograd
+    wrapped = wrap(autograd._engine_run_backward)
+    autograd._engine_run_backward = autograd.graph._engine_run_backward = wrapped
+
+
+def wrap_tensor_text(wrap: Callable[[Any], Any]) -> None:
+    module: Any = torch._tensor_str
+    module._tensor_str = wrap(module._tensor_str)
+
+
+def replace_accelerator_calls(
+    synchronize: Callable[..., None],
+    empty_cache: Callable[[], None],
+    memory_stats: Callable[..., dict[str, Any]],
+    reset_peak: Callable[..., None],
+) -> None:
+    """`torch.accelerator` would ask the C++ allocator, which Python cannot supply."""
+    _C._accelerator_isAllocatorInitialized = lambda: True
+    _C._accelerator_synchronizeDevice = synchronize
+    _C._accelerator_emptyCache = empty_cache
+    _C._accelerator_getDeviceStats = memory_stats
+    _C._accelerator_resetPeakStats = reset_peak
+    _C._accelerator_resetAccumulatedStats = lambda index: None
+
+
+# Storage methods that read or write through the data pointer, which here is not a real one.
+RAW_STORAGE_READERS = ("_write_file", "__getitem__")
+RAW_STORAGE_WRITERS = ("_set_from_file", "_byteswap", "__setitem__", "fill_")

@@ -1,0 +1,180 @@
+"""The kernel behind every lowered op. Its cost is the floor on a step's time, so it does little:
+describe the arguments, look the description up, make the results, append to the tape."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gingham.lowering.registry import UnsupportedError
+from gingham.lowering.strides import View
+from gingham.pytorch.backend import Backend, mixed_devices
+from gingham.pytorch.core import Engine, require_contents
+from gingham.pytorch.cuts import LOOP_OPS, cut_before_op
+from gingham.pytorch.fallback import fall_back, takes_host_indices
+from gingham.pytorch.payload import Payload, is_ours
+from gingham.pytorch.signatures import Fixed, Kind, Op, Parameter, Signature, make_signature
+from gingham.pytorch.tape import Entry
+
+MAX_SIGNATURES = 16384
+_INT64 = range(-(1 << 63), 1 << 63)
+_DATA, _GENERATOR = Kind.DATA, Kind.GENERATOR
+
+
+def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
+    parameters, lowering = op.parameters, op.lowering
+    accepts, is_random = lowering.accepts, lowering.is_random
+    new_tensor, default_dtype = backend.storages.tensor, torch.get_default_dtype
+
+    def record(*args: Any, **kwargs: Any) -> Any:
+        engine = backend.engine
+        payloads: list[Payload] = []
+        scalars: list[float] = []
+        try:
+            described = _describe(parameters, args, payloads, scalars)
+            if kwargs:
+                named = map(op.by_name.__getitem__, kwargs)
+                described += _describe(named, kwargs.values(), payloads, scalars)
+        except AttributeError:
+            return _record_with_host_tensors(backend, op, record, args, kwargs)
+        description = (op, default_dtype(), tuple(kwargs), *described)
+
+        with engine.lock:
+            signature = engine.signatures.get(description) or _learn(engine, description)
+            if isinstance(signature, str):
+                return fall_back(backend, op.overload, args, kwargs, signature)
+            if engine.tape_has_backward or len(engine.tape) >= LOOP_OPS:
+                cut_before_op(engine, signature, args)
+            written = signature.call.written
+            obstacle = None
+            if [payload.dtype for payload in payloads] != signature.operand_dtypes:
+                obstacle = _change_types(engine, signature, payloads)
+            if written and len(set(payloads)) < len(payloads):
+                obstacle = obstacle or _overlap(signature, payloads)
+            if accepts and not accepts(*args):
+                obstacle = "a number out of range"
+            if obstacle:
+                return fall_back(backend, op.overload, args, kwargs, obstacle)
+            if is_random:
+                scalars.append(_draw_key(kwargs.get("generator") or engine.generator))
+
+            for position in written:
+                payloads[position].is_pending = True
+            results = []
+            for result in signature.results:
+                tensor = None
+                if result:
+                    tensor, payload = new_tensor(*result)
+                    payload.is_pending = True
+                    payloads.append(payload)
+                results.append(tensor)
+            engine.tape.append(Entry(signature, payloads, scalars))
+
+        if op.is_mutable:
+            return kwargs.get("out", args[0]) if op.return_count else None
+        if op.over_lists:
+            return results
+        return results[0] if op.return_count == 1 else tuple(results)
+
+    return record
+
+
+def _describe(
+    parameters: Iterable[Parameter],
+    values: Iterable[Any],
+    payloads: list[Payload],
+    scalars: list[float],
+) -> list[Any]:
+    """Raises `AttributeError` at a tensor that is not the device's."""
+    described: list[Any] = []
+    for parameter, value in zip(parameters, values, strict=False):
+        if isinstance(value, Tensor):
+            payload = value.untyped_storage().payload  # type: ignore[attr-defined]
+            payloads.append(payload)
+            offset = value.storage_offset()
+            described.append((value.dtype, value.shape, value.stride(), offset, payload.nbytes))
+        elif value is None or parameter.kind is _GENERATOR:
+            described.append(None)
+        elif parameter.kind is not _DATA:
+            described.append((list, *value) if isinstance(value, list | tuple) else value)
+        elif isinstance(value, list | tuple):
+            described.append((list, *_describe([parameter] * len(value), value, payloads, scalars)))
+        elif value in parameter.special and not isinstance(value, complex):
+            described.append(Fixed(type(value), value))
+        else:
+            scalars.append(value)
+            described.append(object if type(value) is int and value not in _INT64 else type(value))
+    return described
+
+
+def _learn(engine: Engine, description: tuple[Any, ...]) -> Signature | str:
+    if len(engine.signatures) >= MAX_SIGNATURES:
+        engine.signatures.clear()
+    try:
+        engine.signatures[description] = make_signature(description)
+    except UnsupportedError as unsupported:
+        engine.signatures[description] = f"not lowered for {unsupported}"
+    return engine.signatures[description]
+
+
+def _record_with_host_tensors(
+    backend: Backend, op: Op, record: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """As on CUDA, single numbers and index tensors may come from the CPU, and nothing else."""
+
+    def uploaded(value: Any, may_be_large: bool) -> Any:
+        if isinstance(value, list | tuple):
+            return [uploaded(item, takes_host_indices(op.overload)) for item in value]
+        if not isinstance(value, Tensor) or is_ours(value):
+            return value
+        if value.device.type != "cpu" or (value.dim() and not may_be_large):
+            raise mixed_devices(op.name, value.device)
+        return value.to(backend.storages.device)
+
+    first = args[0][0] if isinstance(args[0], list | tuple) else args[0]
+    if op.is_mutable and isinstance(first, Tensor) and not is_ours(first):
+        raise mixed_devices(op.name, first.device)
+    moved = {name: uploaded(value, False) for name, value in kwargs.items()}
+    return record(*(uploaded(value, False) for value in args), **moved)
+
+
+def _change_types(engine: Engine, signature: Signature, payloads: list[Payload]) -> str | None:
+    """A tape sees each storage as one type, so `view(dtype)` starts a new tape."""
+    written = {payloads[position] for position in signature.call.written}
+    for payload in set(payloads) - written:
+        require_contents(payload)
+    if any(p in entry.payloads for entry in engine.tape for p in payloads if p.dtype):
+        engine.flush("a storage is seen as another type")
+    for payload, dtype in zip(payloads, signature.operand_dtypes, strict=True):
+        # What a failed step left empty counts as zeros once it is written: optimizers go on.
+        payload.dtype, payload.error = dtype, None
+    is_settled = [payload.dtype for payload in payloads] == signature.operand_dtypes
+    return None if is_settled else "one storage seen as two types"
+
+
+def _overlap(signature: Signature, payloads: list[Payload]) -> str | None:
+    """PyTorch rejects a dense source that covers a part of its dense target."""
+
+    def clash(target: View, source: View) -> bool:
+        meet = max(target.offset, source.offset) < min(target.end, source.end)
+        equal = (target.offset, target.end) == (source.offset, source.end)
+        return (
+            meet
+            and target.is_dense
+            and source.is_dense
+            and not (equal and target.strides == source.strides)
+        )
+
+    views = signature.call.views
+    for step in signature.call.steps:
+        for target in step.written:
+            sources = (n for n in step.operands if payloads[n] is payloads[target])
+            if any(clash(views[target], views[source]) for source in sources):
+                return "a source that overlaps its target"
+    return None
+
+
+def _draw_key(generator: torch.Generator) -> int:
+    key = torch.empty((), dtype=torch.int64, device="cpu")
+    return int(key.random_(_INT64.start, None, generator=generator))

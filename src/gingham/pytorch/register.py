@@ -1,0 +1,45 @@
+"""Makes `"gingham"` a PyTorch device type. It cannot be undone, and happens once in a process."""
+
+import os
+import threading
+
+from gingham.errors import GinghamError
+from gingham.pytorch import patches, private
+from gingham.pytorch.backend import Backend
+from gingham.pytorch.core import Engine
+from gingham.pytorch.kernels import register_kernels
+from gingham.pytorch.module import DeviceModule
+from gingham.pytorch.payload import DEVICE_NAME, Storages
+from gingham.pytorch.training import Guard, watch_training
+
+
+def register(engine: Engine, device_id: str, description: str) -> None:
+    if private.backend_name() != "privateuseone":
+        raise GinghamError(
+            f"PyTorch has room for one extra device type, and {private.backend_name()!r} has it; "
+            "remove that package, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0"
+        )
+    module, guard = DeviceModule(description), Guard()
+    private.setup_backend(DEVICE_NAME, module, device_guard=guard)
+    backend = Backend(engine, Storages())
+    # The module outlives a reload of this package, and so keeps what must stay alive.
+    vars(module).update(
+        backend=backend, device_id=device_id, _guard=guard, _libraries=register_kernels(backend)
+    )
+    watch_training(backend, guard)
+    patches.patch_storages(backend)
+    patches.patch_generators(backend)
+    patches.patch_printing()
+    private.replace_accelerator_calls(
+        module.synchronize,
+        module.empty_cache,
+        module.memory_stats_as_nested_dict,
+        module.reset_peak_memory_stats,
+    )
+    if hasattr(os, "register_at_fork"):
+        # A child must not inherit the engine in the middle of another thread's op.
+        os.register_at_fork(
+            before=lambda: backend.engine.lock.acquire(),
+            after_in_parent=lambda: backend.engine.lock.release(),
+            after_in_child=lambda: setattr(backend.engine, "lock", threading.RLock()),
+        )

@@ -1,0 +1,142 @@
+"""Ops that make, grow and move tensors, which need more than a place on the tape."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gingham.lowering.strides import packed
+from gingham.pytorch import private
+from gingham.pytorch.backend import Backend, require_index_zero
+from gingham.pytorch.cuts import cut_before_upload
+from gingham.pytorch.fallback import fall_back
+from gingham.pytorch.payload import is_ours, payload_of, set_view
+
+aten = torch.ops.aten
+_stock_to_copy = private.composite_kernel(aten._to_copy.default)
+
+
+def _strides_for(shape: Sequence[int], memory_format: torch.memory_format | None) -> Sequence[int]:
+    if memory_format in (None, torch.contiguous_format) and min(shape, default=0) >= 0:
+        return packed(tuple(shape))
+    return torch.empty(shape, device="meta", memory_format=memory_format).stride()
+
+
+def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+class Transfers:
+    def __init__(self, backend: Backend, recorders: dict[str, Callable[..., Any]]) -> None:
+        self._backend = backend
+        self._record_copy = recorders["copy_"]
+        self._record_range = recorders["arange.start_out"]
+
+    def kernels(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "empty.memory_format": self.empty,
+            "empty_strided": self.empty_strided,
+            "resize_": self.resize,
+            "set_": self.detach_storage,
+            "arange.start_out": self.arange,
+            "copy_": self.copy,
+            "_copy_from": lambda source, target, non_blocking=False: self.copy(target, source),
+            "_to_copy": self.to_copy,
+            "_local_scalar_dense": self.item,
+        }
+
+    def empty(self, shape: Sequence[int], memory_format: Any = None, **options: Any) -> Tensor:
+        return self.empty_strided(shape, _strides_for(shape, memory_format), **options)
+
+    def empty_strided(
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        pin_memory: bool | None = None,
+        layout: torch.layout | None = None,
+    ) -> Tensor:
+        require_index_zero(device)
+        if pin_memory:
+            raise RuntimeError("Only dense CPU tensors can be pinned")
+        if len(shape) != len(strides) or min((*shape, *strides), default=0) < 0:
+            raise RuntimeError(f"no tensor can have the sizes {shape} and the strides {strides}")
+        dtype = dtype or torch.get_default_dtype()
+        nbytes = _extent(shape, strides) * dtype.itemsize
+        tensor, payload = self._backend.storages.tensor(shape, None, dtype, nbytes)
+        if tensor.stride() != tuple(strides):
+            set_view(tensor, tensor.untyped_storage(), 0, shape, strides)
+        with self._backend.engine.lock:
+            self._backend.engine.blanks.add(payload)
+        return tensor
+
+    def resize(self, tensor: Tensor, shape: Sequence[int], memory_format: Any = None) -> Tensor:
+        if tuple(shape) == tensor.shape and memory_format is None:
+            return tensor
+        strides, offset = _strides_for(shape, memory_format), int(tensor.storage_offset())
+        storage = tensor.untyped_storage()
+        nbytes = (offset + _extent(shape, strides)) * tensor.itemsize
+        if 0 not in shape and nbytes > storage.nbytes():
+            self._backend.resize_storage(storage, nbytes)
+        set_view(tensor, storage, offset, shape, strides)
+        return tensor
+
+    def detach_storage(self, tensor: Tensor) -> Tensor:
+        set_view(tensor, self.empty((0,), dtype=tensor.dtype).untyped_storage(), 0, (0,), (1,))
+        return tensor
+
+    def arange(self, start: float, end: float, step: float = 1, *, out: Tensor) -> Tensor:
+        is_valid = step and all(map(math.isfinite, (start, end))) and (end - start) / step >= 0
+        is_whole = all(isinstance(number, int) for number in (start, end, step))
+        if not is_valid or not (is_whole or out.dtype in (torch.float32, torch.float64)):
+            arguments = (start, end, step)
+            fall_back(
+                self._backend, aten.arange.start_out, arguments, {"out": out}, "these numbers"
+            )
+            return out
+        length = int(-((start - end) // step)) if is_whole else math.ceil((end - start) / step)
+        self._record_range(start, end, step, out=self.resize(out, (length,)))
+        return out
+
+    def to_copy(self, tensor: Tensor, non_blocking: bool = False, **options: Any) -> Any:
+        """Asked not to block, the stock kernel would want pinned memory."""
+        return _stock_to_copy(tensor, **options)
+
+    def copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+        backend, engine = self._backend, self._backend.engine
+        if not isinstance(source, Tensor):
+            source = torch.tensor(source, dtype=target.dtype, device="cpu")
+        with engine.lock:
+            if not is_ours(target):
+                engine.flush("a tensor is read")
+                target.copy_(backend.host(source))
+            elif not is_ours(source):
+                self._upload(target, source)
+            elif any(x.is_neg() or x.is_conj() for x in (target, source)):
+                fall_back(backend, aten.copy_.default, (target, source), {}, "a lazy negation")
+            else:
+                self._record_copy(target, source)
+        return target
+
+    def _upload(self, target: Tensor, source: Tensor) -> None:
+        """The copy is made now, since the source may change or be freed before the tape runs."""
+        engine, payload = self._backend.engine, payload_of(target)
+        cut_before_upload(engine, payload.nbytes)
+        is_new = payload.allocation is None and not payload.is_pending
+        if is_new or not engine.tape:
+            payload.error = None
+            self._backend.host(target).copy_(source)
+        else:
+            staged = self.empty(source.shape, dtype=target.dtype)
+            self._backend.host(staged).copy_(source)
+            self.copy(target, staged)
+
+    def item(self, tensor: Tensor) -> Any:
+        with self._backend.engine.lock:
+            self._backend.engine.flush("a number is read")
+            return aten._local_scalar_dense.default(self._backend.host(tensor))

@@ -1,0 +1,1 @@
+"""Caches, memory and execution: all that happens between a graph and its results."""

@@ -1,0 +1,31 @@
+"""Counts what the engine does, and tells of it as far as `GINGHAM_DEBUG` asks."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+
+class Detail(IntEnum):
+    ALWAYS = 0
+    EVENTS = 1
+    PROFILE = 2
+    IR = 3
+    SOURCE = 4
+    ASSEMBLY = 5
+
+
+@dataclass
+class Journal:
+    level: int
+    plans: int = 0
+    compiles: int = 0
+    launches: int = 0
+    fallbacks: Counter[str] = field(default_factory=Counter)
+
+    def shows(self, detail: Detail) -> bool:
+        return self.level >= detail
+
+    def tell(self, detail: Detail, text: str) -> None:
+        if self.level >= detail:
+            print(f"gingham: {text}", file=sys.stderr)

@@ -1,0 +1,122 @@
+"""Keeps freed memory for the next step, which asks for the same sizes again."""
+
+from collections import deque
+
+from gingham.targets.driver import Bytes, Driver, Memory
+
+# Idle blocks may fill the gap up to the most that was ever in use, and this much more.
+SPARE_BYTES = 32 << 20
+# Sizes are rounded up to this many steps between powers of two, so that near sizes share blocks.
+STEPS_PER_DOUBLING = 8
+SMALLEST_BLOCK = 256
+
+
+class Allocation:
+    """A storage's memory. It goes back to the pool when the last reference to it goes."""
+
+    __slots__ = ("_freed", "is_pooled", "memory", "nbytes")
+
+    def __init__(
+        self,
+        memory: Memory,
+        nbytes: int,
+        is_pooled: bool,
+        freed: "deque[tuple[Memory | None, int]]",
+    ) -> None:
+        self.memory = memory
+        self.nbytes = nbytes
+        self.is_pooled = is_pooled
+        self._freed = freed
+
+    def __del__(self) -> None:
+        # This can run on any thread, in the middle of any pool method, so it only leaves a note.
+        self._freed.append((self.memory if self.is_pooled else None, self.nbytes))
+
+
+class Pool:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._freed: deque[tuple[Memory | None, int]] = deque()
+        # By block size, least recently freed first.
+        self._idle: dict[int, list[Memory]] = {}
+        self._idle_bytes = 0
+        self._in_use = 0
+        self._high_water = 0
+        self._arena = driver.allocate(0)
+        self.peak = 0
+
+    @property
+    def in_use(self) -> int:
+        self._collect()
+        return self._in_use
+
+    @property
+    def reserved(self) -> int:
+        return self.in_use + self._idle_bytes + self._arena.nbytes
+
+    def allocate(self, nbytes: int) -> Allocation:
+        self._collect()
+        step = max((1 << nbytes.bit_length()) // (2 * STEPS_PER_DOUBLING), SMALLEST_BLOCK)
+        size = -(-nbytes // step) * step
+        if blocks := self._idle.get(size):
+            self._idle_bytes -= size
+            return self._track(blocks.pop(), nbytes, is_pooled=True)
+        self._release(down_to=SPARE_BYTES + max(self._high_water - self._in_use - size, 0))
+        return self._track(self._fresh(size), nbytes, is_pooled=True)
+
+    def adopt(self, contents: Bytes) -> Allocation:
+        self._collect()
+        return self._track(self._driver.adopt(contents), contents.nbytes, is_pooled=False)
+
+    def arena(self, nbytes: int) -> Memory:
+        """Room for a program's temporaries. Programs run one at a time, so all share it."""
+        if self._arena.nbytes < nbytes:
+            self._arena = self._driver.allocate(0)
+            self._arena = self._fresh(nbytes)
+        self.peak = max(self.peak, self._in_use + nbytes)
+        return self._arena
+
+    def empty(self) -> None:
+        self._collect()
+        self._release(down_to=0)
+        self._arena = self._driver.allocate(0)
+        self._high_water = self._in_use
+
+    def _fresh(self, nbytes: int) -> Memory:
+        try:
+            return self._driver.allocate(nbytes)
+        except MemoryError:
+            self._release(down_to=0)
+        try:
+            return self._driver.allocate(nbytes)
+        except MemoryError:
+            raise MemoryError(
+                f"tried to allocate {nbytes / 2**20:,.0f} MiB with {self._in_use / 2**20:,.0f} MiB "
+                "in use; use a smaller batch or model"
+            ) from None
+
+    def _track(self, memory: Memory, nbytes: int, is_pooled: bool) -> Allocation:
+        self._in_use += nbytes
+        if self._in_use > self.peak:
+            self.peak = self._in_use
+        if self._in_use > self._high_water:
+            self._high_water = self._in_use
+        return Allocation(memory, nbytes, is_pooled, self._freed)
+
+    def _collect(self) -> None:
+        while self._freed:
+            memory, nbytes = self._freed.popleft()
+            self._in_use -= nbytes
+            if memory is not None:
+                blocks = self._idle[memory.nbytes] = self._idle.pop(memory.nbytes, [])
+                blocks.append(memory)
+                self._idle_bytes += memory.nbytes
+
+    def _release(self, down_to: int) -> None:
+        while self._idle and self._idle_bytes > down_to:
+            size, blocks = next(iter(self._idle.items()))
+            if blocks:
+                blocks.pop()
+                self._idle_bytes -= size
+            else:
+                del self._idle[size]

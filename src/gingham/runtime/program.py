@@ -1,0 +1,129 @@
+"""A plan is a graph's compiled launches. A program is a plan with its sizes known."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gingham.graph import index as ix
+from gingham.graph.index import Index, Symbol
+from gingham.graph.kernel import Buffer
+from gingham.graph.memory import Lifetime, plan_memory
+from gingham.loops.ir import Argument, ScalarArgument
+from gingham.runtime.journal import Detail, Journal
+from gingham.runtime.pool import Allocation, Pool
+from gingham.targets.driver import Address, BoundLaunch, Driver, Scalar
+
+
+@dataclass(frozen=True)
+class CompiledLaunch:
+    label: str
+    kernel: Any
+    arguments: tuple[Argument, ...]
+    written: tuple[Buffer, ...]
+    tasks: Index
+    flops: Index
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: list[CompiledLaunch]
+    outputs: dict[int, Buffer]
+    checks: dict[Buffer, int]
+
+
+class CheckFailedError(Exception):
+    """The op at `position` on the tape met bad data. No storage has been changed."""
+
+    def __init__(self, position: int) -> None:
+        super().__init__(position)
+        self.position = position
+
+
+class Program:
+    """Its regions are the arena, then the inputs, then the outputs that need new memory."""
+
+    def __init__(self, plan: Plan, sizes: Mapping[Symbol, int], driver: Driver) -> None:
+        self._plan, self._sizes = plan, sizes
+        lifetimes = self._lifetimes()
+        kept = set(plan.outputs.values())
+        inputs = {buffer: buffer.slot for buffer in lifetimes if buffer.slot is not None}
+        fresh = [buffer for buffer in lifetimes if buffer in kept and buffer not in inputs]
+        temporaries = [b for b in lifetimes if b not in kept and b not in inputs]
+        memory = plan_memory(
+            [lifetimes[buffer] for buffer in temporaries],
+            [lifetimes[buffer] for buffer in fresh],
+            driver.limits.alignment,
+        )
+        addresses = {buffer: Address(n, 0) for n, buffer in enumerate([*inputs, *fresh], 1)}
+        for buffer, (host, offset) in zip(temporaries, memory.places, strict=True):
+            addresses[buffer] = Address(
+                0 if host is None else addresses[fresh[host]].region, offset
+            )
+
+        self.input_slots = list(inputs.values())
+        self._fresh_bytes = [lifetimes[buffer].nbytes for buffer in fresh]
+        self._arena_bytes = memory.arena_bytes
+        self._outputs = [(slot, addresses[b].region - 1) for slot, b in plan.outputs.items()]
+        launches = [self._bind(launch, addresses) for launch in plan.launches]
+        self._executable = driver.link(launches, 1 + len(inputs) + len(fresh))
+
+    def _bytes(self, buffer: Buffer) -> int:
+        return ix.evaluate(buffer.numel, self._sizes) * buffer.dtype.size
+
+    def _lifetimes(self) -> dict[Buffer, Lifetime]:
+        spans: dict[Buffer, tuple[int, int]] = {}
+        for number, launch in enumerate(self._plan.launches):
+            for buffer in (item for item in launch.arguments if isinstance(item, Buffer)):
+                # A thread may read a flag long after the others have moved on.
+                last = len(self._plan.launches) if buffer in self._plan.checks else number
+                spans[buffer] = (spans.get(buffer, (number,))[0], last)
+        return {buffer: Lifetime(self._bytes(buffer), *span) for buffer, span in spans.items()}
+
+    def _flag_of(self, launch: CompiledLaunch) -> Buffer | None:
+        return next((buffer for buffer in launch.written if buffer in self._plan.checks), None)
+
+    def _bind(self, launch: CompiledLaunch, addresses: dict[Buffer, Address]) -> BoundLaunch:
+        def bound(argument: Argument) -> Address | Scalar | int:
+            if isinstance(argument, Buffer):
+                return addresses[argument]
+            if isinstance(argument, ScalarArgument):
+                return Scalar(argument.position)
+            return ix.evaluate(argument.size, self._sizes)
+
+        flag = self._flag_of(launch)
+        return BoundLaunch(
+            launch.kernel,
+            tuple(map(bound, launch.arguments)),
+            ix.evaluate(launch.tasks, self._sizes),
+            flag and launch.arguments.index(flag),
+        )
+
+    def run(
+        self, inputs: Sequence[Allocation], scalars: bytes, pool: Pool, journal: Journal
+    ) -> list[tuple[int, Allocation]]:
+        """Returns the memory of each wanted slot. All of it is allocated before the launch."""
+        allocations = [*inputs, *map(pool.allocate, self._fresh_bytes)]
+        regions = [pool.arena(self._arena_bytes), *[item.memory for item in allocations]]
+        times: list[float] | None = [] if journal.shows(Detail.PROFILE) else None
+        failed = self._executable.run(regions, scalars, times)
+        journal.launches += len(self._plan.launches) if failed is None else failed + 1
+        if times:
+            journal.tell(Detail.PROFILE, self._profile(times))
+        if failed is not None:
+            flag = self._flag_of(self._plan.launches[failed])
+            assert flag
+            raise CheckFailedError(self._plan.checks[flag])
+        return [(slot, allocations[number]) for slot, number in self._outputs]
+
+    def _profile(self, times: list[float]) -> str:
+        lines = [
+            f"{len(times)} launches in {sum(times) * 1e3:.3f} ms",
+            f"{'ms':>10}{'GFLOP/s':>10}{'GB/s':>8}  kernel",
+        ]
+        for launch, seconds in zip(self._plan.launches, times, strict=False):
+            buffers = [item for item in launch.arguments if isinstance(item, Buffer)]
+            updated = [buffer for buffer in launch.written if buffer.slot is not None]
+            traffic = sum(map(self._bytes, buffers + updated)) / seconds / 1e9
+            rate = ix.evaluate(launch.flops, self._sizes) / seconds / 1e9
+            lines.append(f"{seconds * 1e3:10.3f}{rate:10.1f}{traffic:8.1f}  {launch.label}")
+        return "\n".join(lines)

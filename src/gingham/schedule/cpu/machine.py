@@ -1,0 +1,25 @@
+"""What the CPU schedules need to know about a processor."""
+
+from dataclasses import dataclass
+
+from gingham.graph.dtypes import DType
+
+# More tasks than threads even out cores of unequal speed, and threads that start late.
+TASKS_PER_THREAD = 8
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    # A contraction's register tile is this many vectors wide, and uses this many accumulators.
+    tile_vectors: int
+    accumulators: int
+    threads: int
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.size
+
+    def tasks_for(self, work: int, least_per_task: int) -> int:
+        if self.threads == 1:
+            return 1
+        return max(1, min(self.threads * TASKS_PER_THREAD, work // least_per_task))

@@ -1,0 +1,139 @@
+"""Loop nests that all the CPU templates share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gingham.graph import index as ix
+from gingham.graph.index import Axis, Index
+from gingham.graph.kernel import points
+from gingham.loops.builder import Builder, Int, constant_of
+from gingham.loops.ir import Reg
+
+Position = dict[Axis, Int]
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def even_share(total: int, at_most: int, multiple: int = 1) -> int:
+    """The block size that covers `total` in as few blocks as `at_most` allows, evenly."""
+    blocks = -(-total // max(at_most // multiple * multiple, multiple))
+    return round_up(-(-total // blocks), multiple)
+
+
+def unflatten(builder: Builder, flat: Int, axes: Sequence[Axis]) -> Position:
+    position: Position = {}
+    for axis in reversed(axes[1:]):
+        flat, position[axis] = builder.divmod(flat, builder.size(axis.extent))
+    return position | dict.fromkeys(axes[:1], flat)
+
+
+@dataclass(frozen=True)
+class Span:
+    """`start <= i < stop` on one axis. `start` is a multiple of any vector width in use."""
+
+    start: Int
+    stop: Int
+    # The axis's extent, if spans end either there or on a multiple of the vector width.
+    extent: Index | None
+
+
+def block_span(builder: Builder, block: Int, size: int, extent: Index) -> Span:
+    """The `block`th run of `size` along an axis."""
+    if isinstance(extent, int) and extent <= size:
+        return Span(0, extent, extent)
+    start = builder.mul(block, size)
+    stop = builder.op("min", builder.add(start, size), builder.size(extent))
+    return Span(start, stop, extent)
+
+
+def sweep(builder: Builder, span: Span, lanes: int) -> Iterator[tuple[Reg, int]]:
+    """Cover a span with (start, lanes) pieces: whole vectors, and then what is left over.
+
+    A known remainder is one narrow vector; an unknown one goes element by element.
+    """
+    known = span.extent % lanes if isinstance(span.extent, int) else None
+    if lanes == 1 or known == 0:
+        yield from ((at, lanes) for at in builder.loop(span.start, span.stop, lanes))
+        return
+    whole = builder.mul(builder.divmod(span.stop, lanes)[0], lanes)
+    yield from ((at, lanes) for at in builder.loop(span.start, whole, lanes))
+    if known is None:
+        yield from ((at, 1) for at in builder.loop(whole, span.stop))
+    elif constant_of(span.stop) is not None:
+        yield whole, known
+    else:
+        with builder.when(builder.op("lt", whole, span.stop)):
+            yield whole, known
+
+
+class TaskGrid:
+    """Deals a nest of axes to tasks: the outermost axes are dealt singly, the next in chunks."""
+
+    def __init__(self, axes: tuple[Axis, ...], wanted: int, lanes: int) -> None:
+        self._axes, self._lanes = axes, lanes
+        self._dealt = 0
+        while self._dealt < len(axes) - 1 and ix.hint(points(axes[: self._dealt + 1])) < wanted:
+            self._dealt += 1
+        singles = points(axes[: self._dealt])
+        extent = axes[self._dealt].extent if axes else 1
+        multiple = lanes if self._dealt == len(axes) - 1 else 1
+        chunks = -(-wanted // ix.hint(singles))
+        self._chunk: Index = ix.ceil_div(extent, chunks * multiple) * multiple
+        self._chunks = ix.ceil_div(extent, self._chunk)
+        self.tasks = singles * self._chunks
+
+    def visit(
+        self, builder: Builder, task: Reg, any_length: bool = False
+    ) -> Iterator[tuple[Position, int]]:
+        """Each (position, lanes) of this task. With `any_length`, no extent is compiled in."""
+        if not self._axes:
+            yield {}, 1
+            return
+        chunked, *inner = self._axes[self._dealt :]
+        size = builder.size_parameter if any_length else builder.size
+        single, chunk = builder.divmod(task, size(self._chunks)) if self._dealt else (0, task)
+        position = unflatten(builder, single, self._axes[: self._dealt])
+        if self._chunks == 1 and not any_length:
+            span = Span(0, size(chunked.extent), chunked.extent)
+        else:
+            start = builder.mul(chunk, size(self._chunk))
+            stop = builder.op("min", builder.add(start, size(self._chunk)), size(chunked.extent))
+            span = Span(start, stop, None if any_length else chunked.extent)
+        yield from self._nest(builder, position, [chunked, *inner], span)
+
+    def _nest(
+        self, builder: Builder, position: Position, axes: list[Axis], span: Span
+    ) -> Iterator[tuple[Position, int]]:
+        axis, *inner = axes
+        if not inner:
+            for at, lanes in sweep(builder, span, self._lanes):
+                yield position | {axis: at}, lanes
+            return
+        whole = Span(0, builder.size(inner[0].extent), inner[0].extent)
+        for at in builder.loop(span.start, span.stop):
+            yield from self._nest(builder, position | {axis: at}, inner, whole)
+
+
+class Segments:
+    """A reduction's steps, as runs of at most `length` along one inner axis.
+
+    Runs are the unit of blocking, and of sharing one long reduction among tasks.
+    """
+
+    def __init__(self, axes: Sequence[Axis], inner: Axis, longest: int, multiple: int) -> None:
+        self.inner = inner
+        self._outer = [axis for axis in axes if axis != inner]
+        extent = inner.extent
+        if isinstance(extent, int):
+            self.length = extent if extent <= longest else even_share(extent, longest, multiple)
+        else:
+            self.length = round_up(min(longest, 2 * ix.hint(extent)), multiple)
+        self._runs = ix.ceil_div(extent, self.length)
+        self.count = points(self._outer) * self._runs
+
+    def open(self, builder: Builder, segment: Int) -> tuple[Position, Span]:
+        outer, run = builder.divmod(segment, builder.size(self._runs))
+        span = block_span(builder, run, self.length, self.inner.extent)
+        return unflatten(builder, outer, self._outer), span

@@ -1,0 +1,26 @@
+"""Split a reduction in two kernels, so that several tasks can share one output without atomics."""
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.index import Axis, Index
+from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, points
+
+
+def split_off_epilogue(kernel: Kernel, parts: Index) -> tuple[Axis, Store, Kernel]:
+    """An axis over the parts, the store of one part's total, and the kernel that finishes."""
+    assert kernel.reduction
+    total = kernel.reduction.total
+    part = Axis("part", parts)
+    axes = kernel.axes if parts == 1 else (part, *kernel.axes)
+    partials = Buffer(total.dtype, points(axes))
+    strides = ix.dense_strides(tuple(axis.extent for axis in axes))
+    address = (ix.dot((axis.index for axis in axes), strides),)
+    partial = ex.load(partials, address, total.dtype)
+    if parts == 1:
+        finish = Kernel(kernel.axes, None, kernel.stores).rewritten(
+            lambda root: ex.rewrite(root, lambda expr: partial if expr is total else expr)
+        )
+    else:
+        combine = Reduction(kernel.reduction.op, (part,), partial, is_contraction=False)
+        finish = Kernel(kernel.axes, combine, kernel.stores)
+    return part, Store(partials, address, total), finish

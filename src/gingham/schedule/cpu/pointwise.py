@@ -1,0 +1,33 @@
+"""Maps and scatters: one pass over the kernel's axes, in vectors along the innermost."""
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.dtypes import float32
+from gingham.graph.kernel import Kernel, axes_in, points
+from gingham.loops.builder import Builder
+from gingham.loops.ir import Launch
+from gingham.loops.point import Point
+from gingham.schedule.cpu.machine import Machine
+from gingham.schedule.cpu.nest import TaskGrid
+
+# Elements times instructions: a few microseconds, against about 0.1 to hand out a task.
+LEAST_WORK_PER_TASK = 1 << 16
+
+
+def schedule_pointwise(kernel: Kernel, machine: Machine) -> Launch:
+    axes, lanes = kernel.axes, machine.lanes(float32)
+    work = ix.hint(points(axes)) * (len(ex.walk(kernel.expressions)) + len(kernel.stores))
+    wanted = machine.tasks_for(work, LEAST_WORK_PER_TASK)
+    targets = ex.lookups_in(index for store in kernel.stores for index in store.indices)
+    if targets:
+        # Points may share a target, so one thread takes them in order. Lanes write in order too.
+        wanted = 1
+        if axes and axes[-1] in axes_in(indices[0] for _, indices in targets):
+            lanes = 1
+    builder = Builder()
+    grid = TaskGrid(axes, wanted, lanes)
+    # An optimizer's update is then one kernel for all of a model's tensors.
+    any_length = len(axes) == 1
+    for position, width in grid.visit(builder, builder.task(), any_length):
+        Point(builder, position, axes[-1] if axes else None, width).store(kernel.stores)
+    return builder.finish("map", grid.tasks, flops=0)

@@ -1,0 +1,105 @@
+"""Reductions: vectors run along the reduced axis or across outputs, whichever is contiguous."""
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.dtypes import float32, float64
+from gingham.graph.index import Axis
+from gingham.graph.kernel import Kernel, Reduction, points
+from gingham.graph.values import identity_of
+from gingham.loops.builder import Builder
+from gingham.loops.ir import Launch, Reg, Variable
+from gingham.loops.point import Point
+from gingham.schedule.cpu.machine import Machine
+from gingham.schedule.cpu.nest import Position, Segments, Span, TaskGrid, block_span, sweep
+from gingham.schedule.cpu.partials import split_off_epilogue
+from gingham.schedule.cpu.pointwise import LEAST_WORK_PER_TASK
+
+# Independent accumulators, which hide the latency of each addition.
+UNROLL = 4
+# A float32 accumulator takes at most this many terms before it is added to a float64 total.
+TERMS_PER_RUN = 256
+# Bodies longer than this are not unrolled: they have parallel work enough.
+SHORT_BODY_NODES = 24
+
+
+def schedule_reduction(kernel: Kernel, machine: Machine) -> tuple[Launch, Kernel | None]:
+    reduction = kernel.reduction
+    assert reduction
+    nodes = len(ex.walk(kernel.expressions))
+    along = _vector_axis(kernel, machine.lanes(float32))
+    width = machine.lanes(float32)
+    if nodes <= SHORT_BODY_NODES and isinstance(along.extent, int) and along.extent >= 2 * width:
+        width *= UNROLL if along.extent >= UNROLL * width else 2
+    across = along in kernel.axes
+    inner = reduction.axes[-1] if across else along
+    steps = 1 if across else width
+    segments = Segments(reduction.axes, inner, TERMS_PER_RUN * steps, steps)
+
+    wanted = machine.tasks_for(ix.hint(points(kernel.all_axes)) * nodes, LEAST_WORK_PER_TASK)
+    grid = TaskGrid(kernel.axes, wanted, width if across else 1)
+    share = -(-ix.hint(segments.count) * ix.hint(grid.tasks) // wanted)
+    is_split = 2 * ix.hint(grid.tasks) <= wanted and share < ix.hint(segments.count)
+
+    builder = Builder()
+    task, tasks, stores, finish = builder.task(), grid.tasks, kernel.stores, None
+    own: Position = {}
+    span = Span(0, builder.size(segments.count), None)
+    if is_split:
+        part, store, finish = split_off_epilogue(kernel, ix.ceil_div(segments.count, share))
+        own[part], task = builder.divmod(task, builder.size(grid.tasks))
+        span = block_span(builder, own[part], share, segments.count)
+        tasks, stores = tasks * part.extent, (store,)
+    for position, lanes in grid.visit(builder, task):
+        fold = _Fold(builder, reduction, segments, lanes)
+        for segment in builder.loop(span.start, span.stop):
+            fold.add_segment(position, segment, along, lanes if across else width)
+        Point(builder, position | own, along, lanes).store(stores, fold.result())
+    return builder.finish(f"reduce {reduction.op}", tasks, points(kernel.all_axes)), finish
+
+
+def _vector_axis(kernel: Kernel, lanes: int) -> Axis:
+    assert kernel.reduction
+    addresses = [indices[0] for _, indices in ex.loads_in([kernel.reduction.body])]
+
+    def cost(axis: Axis) -> float:
+        strided = sum(ix.stride_along(address, axis) not in (0, 1) for address in addresses)
+        return 1 / min(ix.hint(axis.extent), lanes) + strided / 2
+
+    # On a tie prefer an output axis, which needs no sum across lanes.
+    return min((*kernel.axes[-1:], *reversed(kernel.reduction.axes)), key=cost)
+
+
+class _Fold:
+    """The running total of `lanes` outputs."""
+
+    def __init__(
+        self, builder: Builder, reduction: Reduction, segments: Segments, lanes: int
+    ) -> None:
+        self._builder, self._reduction, self._segments = builder, reduction, segments
+        self._dtype = reduction.body.dtype
+        self._identity = identity_of(reduction.op, self._dtype)
+        widen = self._dtype is float32 and reduction.op == "add" and segments.count != 1
+        self._total = builder.variable(
+            builder.const(self._identity, float64 if widen else self._dtype, lanes)
+        )
+
+    def _combine(self, variable: Variable, value: Reg) -> None:
+        builder, op = self._builder, self._reduction.op
+        if value.lanes != variable.lanes:
+            value = builder.fold_lanes(op, value)
+        value = builder.cast(value, variable.dtype)
+        builder.assign(variable, builder.op(op, builder.read(variable), value))
+
+    def add_segment(self, position: Position, segment: Reg, along: Axis, width: int) -> None:
+        builder, inner = self._builder, self._segments.inner
+        outer, span = self._segments.open(builder, segment)
+        run = builder.variable(builder.const(self._identity, self._dtype, width))
+        for at, lanes in sweep(builder, span, width if along == inner else 1):
+            lanes = lanes if along == inner else width
+            point = Point(builder, position | outer | {inner: at}, along, lanes)
+            (value,) = point.values([self._reduction.body])
+            self._combine(run if lanes == width else self._total, value)
+        self._combine(self._total, builder.read(run))
+
+    def result(self) -> Reg:
+        return self._builder.cast(self._builder.read(self._total), self._dtype)

@@ -1,0 +1,1 @@
+"""Targets: each prints the loop IR in its own language, and drives its own hardware."""

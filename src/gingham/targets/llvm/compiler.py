@@ -1,0 +1,56 @@
+"""LLVM IR to machine code, and machine code into this process."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite
+from llvmlite import binding as llvm
+
+from gingham.targets.llvm.processors import Processor
+
+
+@dataclass(frozen=True)
+class Loaded:
+    address: int
+    # The code stays mapped while these live: the library first, so that it is freed first.
+    owners: tuple[Any, Any]
+
+
+class Compiler:
+    def __init__(self, processor: Processor) -> None:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        self._processor = processor
+        # Level 1 selects the same instructions for code that is already vectorised, and sooner.
+        self._machine = llvm.Target.from_triple(processor.triple).create_target_machine(
+            processor.cpu, processor.features, opt=1, reloc="pic", codemodel="small", jit=True
+        )
+        self._jit: Any = None
+        self._libraries = itertools.count()
+        self.identity = f"llvmlite {llvmlite.__version__} {llvm.llvm_version_info} {processor}"
+
+    def _module(self, source: str) -> Any:
+        # A context of its own takes the module's constants and types with it when it goes.
+        module = llvm.parse_assembly(source, llvm.create_context())
+        module.triple = self._processor.triple
+        module.data_layout = str(self._machine.target_data)
+        # Loop IR is optimised as it is built. Its variables only have to become registers.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        options = llvm.create_pipeline_tuning_options(speed_level=0)
+        passes.run(module, llvm.create_pass_builder(self._machine, options))
+        return module
+
+    def compile(self, source: str) -> bytes:
+        return bytes(self._machine.emit_object(self._module(source)))
+
+    def assembly(self, source: str) -> str:
+        return str(self._machine.emit_assembly(self._module(source)))
+
+    def load(self, binary: bytes, symbol: str) -> Loaded:
+        if self._jit is None:
+            self._jit = llvm.create_lljit_compiler(suppress_errors=True)
+        builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        library = builder.export_symbol(symbol).link(self._jit, f"code{next(self._libraries)}")
+        return Loaded(library[symbol], (self._jit, library))

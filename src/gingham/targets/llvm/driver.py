@@ -1,0 +1,151 @@
+"""The `llvm` device: compiles for the host, and runs a whole program in one native call."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gingham.graph.kernel import Kernel
+from gingham.graph.limits import Limits
+from gingham.loops.ir import Function, Launch
+from gingham.schedule import cpu
+from gingham.schedule.cpu.machine import Machine
+from gingham.settings import Settings
+from gingham.targets.driver import Address, BoundLaunch, Bytes, Scalar
+from gingham.targets.llvm import memory
+from gingham.targets.llvm.compiler import Compiler, Loaded
+from gingham.targets.llvm.memory import HostMemory
+from gingham.targets.llvm.printer import KERNEL_NAME, print_function
+from gingham.targets.llvm.processors import host_processor
+from gingham.targets.llvm.threads import make_team, yield_function
+from gingham.targets.llvm.walker import ROW_LENGTH, WALKER_NAME, Header, Row, walker_source
+
+# More streams than this defeat the prefetchers and the registers that hold their addresses.
+MAX_BUFFERS = 24
+
+
+@dataclass(frozen=True)
+class NativeKernel:
+    code: Loaded
+    local_bytes: int
+
+
+class LLVMDriver:
+    def __init__(self, settings: Settings, thread_count: Callable[[], int]) -> None:
+        processor = host_processor(settings.instruction_set)
+        self._instructions = processor.instructions
+        self._compiler = Compiler(processor)
+        self._thread_count = thread_count
+        self._team = make_team(settings.portable_threads)
+        walker = self._compiler.compile(walker_source(processor.triple))
+        self._walker = self._compiler.load(walker, WALKER_NAME)
+        self._local = memory.allocate(0)
+        self.limits = Limits(self._instructions.vector_bytes // 4, MAX_BUFFERS, memory.ALIGNMENT)
+        self.identity = self._compiler.identity
+
+    def tuning(self) -> int:
+        return self._thread_count()
+
+    def schedule(self, kernel: Kernel) -> list[Launch]:
+        isa = self._instructions
+        machine = Machine(isa.vector_bytes, isa.tile_vectors, isa.accumulators, self.tuning())
+        return cpu.schedule(kernel, machine)
+
+    def source(self, function: Function) -> str:
+        return print_function(function)
+
+    def compile(self, source: str) -> bytes:
+        return self._compiler.compile(source)
+
+    def assembly(self, source: str) -> str:
+        return self._compiler.assembly(source)
+
+    def load(self, binary: bytes, function: Function) -> NativeKernel:
+        return NativeKernel(self._compiler.load(binary, KERNEL_NAME), function.local_bytes)
+
+    def link(self, launches: Sequence[BoundLaunch], regions: int) -> NativeProgram:
+        return NativeProgram(self, launches, regions)
+
+    def allocate(self, nbytes: int) -> HostMemory:
+        return memory.allocate(nbytes)
+
+    def host_view(self, block: Any) -> Bytes:
+        contents: Bytes = block.contents
+        return contents
+
+    def adopt(self, contents: Bytes) -> HostMemory:
+        return HostMemory(contents)
+
+    def local_memory(self, nbytes: int) -> int:
+        if self._local.nbytes < nbytes:
+            self._local = memory.allocate(nbytes)
+        return self._local.address
+
+    def walk(self, table: int, threads: int) -> None:
+        self._team.run(self._walker.address, table, threads)
+
+
+class NativeProgram:
+    """The walker's table. Each argument is a fixed part plus one of the run's words."""
+
+    def __init__(self, driver: LLVMDriver, launches: Sequence[BoundLaunch], regions: int) -> None:
+        self._driver = driver
+        self._kernels = [launch.kernel for launch in launches]
+        self._threads = min(driver.tuning(), max((launch.tasks for launch in launches), default=1))
+        self._local_bytes = max((kernel.local_bytes for kernel in self._kernels), default=0)
+
+        # The words are: zero, the regions' addresses, the scalars.
+        def split(argument: Address | Scalar | int) -> tuple[int, int]:
+            if isinstance(argument, Address):
+                return argument.offset, 1 + argument.region
+            return (
+                (0, 1 + regions + argument.position)
+                if isinstance(argument, Scalar)
+                else (argument, 0)
+            )
+
+        pairs = [split(argument) for launch in launches for argument in launch.arguments]
+        self._fixed, self._word = np.array(pairs, np.int64).reshape(-1, 2).T.copy()
+        self._arguments = np.empty_like(self._fixed)
+
+        self._initial = np.zeros((1 + len(launches), ROW_LENGTH), np.int64)
+        self._initial[0, Header.LOCAL_BYTES] = self._local_bytes
+        self._initial[0, Header.YIELD_FUNCTION] = yield_function()
+        address = self._arguments.ctypes.data
+        for row, launch in zip(self._initial[1:], launches, strict=True):
+            row[Row.KERNEL] = launch.kernel.code.address
+            row[Row.ARGUMENTS] = address
+            row[Row.TASKS] = launch.tasks
+            row[Row.FLAG] = 0 if launch.flag is None else address + 8 * launch.flag
+            address += 8 * len(launch.arguments)
+        self._block = memory.allocate(self._initial.nbytes)
+        self._table = self._block.contents.view(np.int64).reshape(self._initial.shape)
+
+    def run(
+        self, regions: Sequence[Any], scalars: bytes, times: list[float] | None = None
+    ) -> int | None:
+        addresses = np.array([0, *[region.address for region in regions]], np.int64)
+        words = np.concatenate((addresses, np.frombuffer(scalars, np.int64)))
+        np.add(self._fixed, words[self._word], out=self._arguments)
+        if times is None:
+            return self._walk(0, len(self._kernels))
+        for number in range(len(self._kernels)):
+            start = time.perf_counter()
+            failed = self._walk(number, number + 1)
+            times.append(time.perf_counter() - start)
+            if failed is not None:
+                return failed
+        return None
+
+    def _walk(self, first: int, end: int) -> int | None:
+        self._table[:] = self._initial
+        header = self._table[0]
+        header[Header.FIRST_ROW], header[Header.END_ROW] = 1 + first, 1 + end
+        header[Header.LOCAL_MEMORY] = self._driver.local_memory(self._threads * self._local_bytes)
+        self._driver.walk(self._block.address, self._threads)
+        failed_row = int(header[Header.FAILED_ROW])
+        return failed_row - 1 if failed_row else None
