@@ -1,0 +1,1 @@
+"""Times reference workloads beside stock PyTorch, and checks their numbers."""

@@ -1,0 +1,87 @@
+"""A workload's training step on one device, and the check of its numbers."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from gingham.bench.workloads import Workload
+
+# Enough that the model does not learn them by heart while it is timed.
+BATCHES = 16
+CHECKED_STEPS = 3
+TOLERANCE = 1e-4
+# Rounding flips a few ReLUs and pooling winners, which moves whole gradients a little.
+GRADIENT_TOLERANCE = 2e-2
+
+
+class Trainer:
+    """Every trainer of a workload starts from the same weights and sees the same batches."""
+
+    def __init__(self, workload: Workload, device: torch.device, dropout: bool = True) -> None:
+        torch.manual_seed(0)
+        self._device = device
+        self._synchronize = torch.get_device_module(device.type).synchronize
+        self._batches = itertools.cycle([workload.batch() for _ in range(BATCHES)])
+        self.model = workload.model(dropout).to(device)
+        self.optimizer = workload.optimizer(self.model.parameters())
+
+    def backward(self) -> torch.Tensor:
+        images, labels = next(self._batches)
+        self.optimizer.zero_grad()
+        images, labels = images.to(self._device), labels.to(self._device)
+        loss = F.cross_entropy(self.model(images), labels)
+        loss.backward()
+        return loss
+
+    def step(self) -> float:
+        loss = self.backward()
+        self.optimizer.step()
+        value = loss.item()
+        self._synchronize()
+        return value
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The worst relative differences from stock PyTorch on the CPU, with dropout off."""
+
+    loss: float
+    gradients: float
+    weights: float
+
+    @property
+    def is_right(self) -> bool:
+        return (
+            self.loss <= TOLERANCE
+            and self.gradients <= GRADIENT_TOLERANCE
+            and self.weights <= TOLERANCE
+        )
+
+
+def compare_with_stock(workload: Workload, device: torch.device) -> Agreement:
+    """Both sides start each step from the same weights, and update them by the same gradients.
+
+    Left alone they would drift apart, as two runs of stock PyTorch with different rounding do.
+    """
+    stock = Trainer(workload, torch.device("cpu"), dropout=False)
+    tested = Trainer(workload, device, dropout=False)
+    pairs = list(zip(tested.model.parameters(), stock.model.parameters(), strict=True))
+    losses, gradients, weights = [], [], []
+    for _ in range(CHECKED_STEPS):
+        losses.append(abs(tested.step() / stock.backward().item() - 1))
+        for found, wanted in pairs:
+            assert found.grad is not None and wanted.grad is not None
+            gradients.append(_relative_error(found.grad, wanted.grad))
+            wanted.grad.copy_(found.grad)
+        stock.optimizer.step()
+        weights += [_relative_error(found, wanted) for found, wanted in pairs]
+        stock.model.load_state_dict(tested.model.state_dict())
+    # Unlike Python's `max`, this one does not lose a NaN.
+    return Agreement(*(float(torch.tensor(found).max()) for found in (losses, gradients, weights)))
+
+
+@torch.no_grad()
+def _relative_error(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    return float((found.cpu() - wanted).norm() / wanted.norm())

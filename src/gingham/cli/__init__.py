@@ -1,0 +1,43 @@
+"""The `gingham` command. Each command imports what it needs late, so that `--help` is instant."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import gingham
+from gingham.cli import bench, devices, run
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(devices.devices)
+# Whatever follows the script's name is the script's.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(bench.bench)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gingham {gingham.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run an unmodified PyTorch script on the fastest hardware you own."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="gingham")
+    except gingham.GinghamError as error:
+        print(f"gingham: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Running someone else's script on a chosen device."""
