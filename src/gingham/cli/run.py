@@ -20,7 +20,9 @@ def run(
 ) -> None:
     """Run a script, sending its "cuda", "mps" and torch.accelerator to the chosen device."""
     if not Path(script).is_file():
-        raise typer.BadParameter(f"there is no file {script!r} in {Path.cwd()}", param_hint="SCRIPT")
+        raise typer.BadParameter(
+            f"there is no file {script!r} in {Path.cwd()}", param_hint="SCRIPT"
+        )
     chosen = choose(device)
     target = open_device(chosen)
 

@@ -154,7 +154,7 @@ def _unify(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
 
 
 # Arithmetic on bool saturates.
-_ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
 def call(op: str, *operands: Operand) -> Expr:
@@ -162,7 +162,7 @@ def call(op: str, *operands: Operand) -> Expr:
     args = _unify(operands)
     dtype = args[0].dtype
     if dtype is boolean:
-        op = _ON_BOOLEANS.get(op, op)
+        op = ON_BOOLEANS.get(op, op)
     if op == "mul" or (op == "and" and dtype is boolean):
         for factor, other in (args, args[::-1]):
             if factor.is_const(1):

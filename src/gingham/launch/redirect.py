@@ -18,7 +18,14 @@ _MORE_FACTORIES = (
     *("empty_like", "full_like", "ones_like", "zeros_like", "rand_like", "randint_like"),
     *("randn_like", "normal", "asarray", "range"),
 )
-_TENSOR_METHODS = ("new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+_TENSOR_METHODS = (
+    "new_empty",
+    "new_empty_strided",
+    "new_full",
+    "new_ones",
+    "new_tensor",
+    "new_zeros",
+)
 
 Translate = Callable[[Any], Any]
 
@@ -78,7 +85,9 @@ def _redirect_tensors(translate: Translate, target: torch.device) -> None:
         _wrap(torch.Tensor, name, translate)
     _wrap(torch.Tensor, "to", translate, position=1)
 
-    def cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **more: Any) -> Any:
+    def cuda(
+        tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **more: Any
+    ) -> Any:
         return tensor.to(target, non_blocking=non_blocking, **more)
 
     torch.Tensor.cuda = cuda  # type: ignore[assignment, method-assign]

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from gingham.graph.dtypes import DType, boolean, int64
-from gingham.graph.expr import COMPARISONS
+from gingham.graph.expr import COMPARISONS, ON_BOOLEANS
 from gingham.graph.index import Index
 from gingham.graph.kernel import Buffer
 from gingham.loops import ir
@@ -105,6 +105,10 @@ class Builder:
         )
         if dtype is int64 and len(args) == 2 and (folded := self._fold(op, *args)):
             return folded
+        if op == "fma" and not dtype.is_float:
+            return self.op("add", self.op("mul", *args[:2]), args[2])
+        if dtype is boolean:
+            op = ON_BOOLEANS.get(op, op)
         result = boolean if op in COMPARISONS or op == "isnan" else dtype
         return self._emit(op, result, lanes, args)
 

@@ -29,9 +29,7 @@ def _uniform(shape: Shape, key: Expr) -> Value:
     return compute(shape, draw)
 
 
-@lowering(
-    "uniform", strides=like_first, is_random=True, accepts=lambda x, low=0, high=1: low <= high
-)
+@lowering("uniform", strides=like_first, is_random=True, accepts=lambda x, low, high: low <= high)
 def uniform(x: Value, low: Expr, high: Expr, key: Expr) -> Value:
     require(x.dtype is float32, f"the type {x.dtype}")
     low, high = low.cast(float32), high.cast(float32)
@@ -43,7 +41,7 @@ def uniform(x: Value, low: Expr, high: Expr, key: Expr) -> Value:
     return apply(scaled, _uniform(x.shape, key))
 
 
-@lowering("normal_", is_random=True, accepts=lambda x, mean=0, std=1: std >= 0)
+@lowering("normal_", is_random=True, accepts=lambda x, mean, std: std >= 0)
 def normal(x: Value, mean: Expr, std: Expr, key: Expr) -> Value:
     """Box and Muller's transform. The sine over half a turn is distributed as over a whole one."""
     require(x.dtype is float32, f"the type {x.dtype}")
@@ -55,7 +53,7 @@ def normal(x: Value, mean: Expr, std: Expr, key: Expr) -> Value:
     return apply(transformed, _uniform(x.shape, key), _uniform(x.shape, key + _NEXT_KEY))
 
 
-def _is_probability(x: object, p: float = 0.5, *rest: object) -> bool:
+def _is_probability(x: object, p: float, *rest: object) -> bool:
     return 0 <= p <= 1
 
 

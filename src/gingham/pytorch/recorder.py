@@ -52,7 +52,7 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
                 obstacle = _change_types(engine, signature, payloads)
             if written and len(set(payloads)) < len(payloads):
                 obstacle = obstacle or _overlap(signature, payloads)
-            if accepts and not accepts(*args):
+            if accepts and not accepts(*args, *op.positional_defaults[len(args) :]):
                 obstacle = "a number out of range"
             if obstacle:
                 return fall_back(backend, op.overload, args, kwargs, obstacle)

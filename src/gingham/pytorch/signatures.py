@@ -67,6 +67,8 @@ class Op:
             for number, item in enumerate(schema.arguments)
         )
         self.by_name = {parameter.name: parameter for parameter in self.parameters}
+        # PyTorch leaves out trailing arguments that have their default values.
+        self.positional_defaults = [a.default_value for a in schema.arguments if not a.kwarg_only]
         self.is_mutable = schema.is_mutable
         # `_fused_adam_` and `arange.start_out` name their own writes.
         self.in_place = schema.name.endswith("_") and not lowering.over_lists

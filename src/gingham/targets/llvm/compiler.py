@@ -33,6 +33,8 @@ class Compiler:
     def _module(self, source: str) -> Any:
         # A context of its own takes the module's constants and types with it when it goes.
         module = llvm.parse_assembly(source, llvm.create_context())
+        # Unverified, a mistake in the source would abort the process further on.
+        module.verify()
         module.triple = self._processor.triple
         module.data_layout = str(self._machine.target_data)
         # Loop IR is optimised as it is built. Its variables only have to become registers.

@@ -50,10 +50,12 @@ class LLVMDriver:
     def tuning(self) -> int:
         return self._thread_count()
 
-    def schedule(self, kernel: Kernel) -> list[Launch]:
+    def machine(self) -> Machine:
         isa = self._instructions
-        machine = Machine(isa.vector_bytes, isa.tile_vectors, isa.accumulators, self.tuning())
-        return cpu.schedule(kernel, machine)
+        return Machine(isa.vector_bytes, isa.tile_vectors, isa.accumulators, self._thread_count())
+
+    def schedule(self, kernel: Kernel) -> list[Launch]:
+        return cpu.schedule(kernel, self.machine())
 
     def source(self, function: Function) -> str:
         return print_function(function)

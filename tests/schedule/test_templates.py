@@ -1,0 +1,114 @@
+"""Each CPU template at awkward sizes, on every instruction set that this host can run."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, check
+
+from gingham.schedule.cpu.machine import Machine
+from gingham.targets.llvm.processors import INSTRUCTION_SETS, host_instruction_sets
+
+HOST = [candidate.name for candidate in host_instruction_sets()]
+OTHERS = [candidate for candidate in INSTRUCTION_SETS if candidate.name not in HOST]
+
+
+@pytest.fixture(params=HOST + OTHERS, ids=lambda item: getattr(item, "name", item))
+def tuned(request, device, restart):
+    """For an instruction set that the host lacks, its schedules are run with the host's own."""
+    if request.param in HOST:
+        restart(instruction_set=request.param)
+    else:
+        isa = request.param
+        machine = Machine(isa.vector_bytes, isa.tile_vectors, isa.accumulators, threads=3)
+        restart().driver.machine = lambda: machine
+    return device
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [
+        (2, 2, 2),
+        (7, 19, 33),
+        (100, 130, 89),
+        (13, 2500, 70),
+        (5, 40_000, 3),
+        (700, 9, 530),
+        (1, 77, 50),
+    ],
+)
+def test_matmul_and_its_gradients(tuned, rows, depth, columns):
+    x, weight, bias = torch.randn(rows, depth), torch.randn(columns, depth), torch.randn(columns)
+    check(tuned, lambda *operands: F.linear(*operands).tanh(), x / depth**0.5, weight, bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.int32])
+def test_matmul_of_other_types(tuned, dtype):
+    left, right = (torch.randint(-9, 9, shape).to(dtype) for shape in ((3, 14, 37), (3, 37, 21)))
+    check(tuned, torch.bmm, left, right)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_convolution_passes(tuned, seed):
+    rng = random.Random(seed)
+    rank, groups = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, 2])
+    inputs, outputs = (rng.choice([1, 3, 8, 20, 33]) for _ in range(2))
+    taps, stride, padding, dilation = (
+        [rng.choice(choices) for _ in range(rank)]
+        for choices in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [0, 1, 2], [1, 1, 2])
+    )
+    image = torch.randn(rng.choice([1, 3]), inputs * groups, *(rng.randrange(9, 15) for _ in taps))
+    weight, bias = torch.randn(outputs * groups, inputs, *taps), torch.randn(outputs * groups)
+    convolve = getattr(F, f"conv{rank}d")
+    check(tuned, lambda *x: convolve(*x, stride, padding, dilation, groups), image, weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims"),
+    [
+        ((100_003,), 0),
+        ((37, 1031), 1),
+        ((5000, 13), 0),
+        ((9, 35, 11, 7), (0, 2, 3)),
+        ((3, 70, 65), 1),
+    ],
+)
+def test_reductions(tuned, shape, dims):
+    check(tuned, lambda x: (x.sum(dims), x.amax(dims), (x > 3).sum(dims)), torch.randn(shape))
+
+
+@pytest.mark.parametrize("shape", [(1,), (7,), (200_001,), (301, 3), (45, 67, 19)])
+def test_maps(tuned, shape):
+    def function(x, y):
+        return (x * y).exp().clamp(max=3), x > y, x.transpose(0, -1).contiguous()
+
+    check(tuned, function, torch.randn(shape), torch.randn(shape[-1:]))
+
+
+def test_symbolic_sizes(tuned):
+    for rows, depth, columns in (
+        (9, 20, 7),
+        (30, 11, 18),
+        (77, 700, 41),
+        (2, 1500, 300),
+        (600, 3, 2),
+    ):
+        x, weight = torch.randn(rows, depth), torch.randn(columns, depth)
+        check(tuned, lambda a, b: F.linear(a, b).sum(0), x, weight)
+
+
+@pytest.mark.parametrize("count", [1, 3, 16])
+def test_any_number_of_threads(device, threads, count):
+    threads(count)
+    image, weight = torch.randn(12, 16, 20, 20), torch.randn(24, 16, 3, 3)
+    check(device, lambda *x: F.conv2d(*x).mean((2, 3)), image, weight)
+    check(device, torch.mm, torch.randn(150, 2100), torch.randn(2100, 330))
+
+
+def test_long_sums_keep_their_digits(device):
+    x = torch.full((20_000_000,), 0.1)
+    assert_same(x.to(device).sum(), x.double().sum().float())
+    assert_same(x.view(-1, 4).to(device).sum(0), x.view(-1, 4).double().sum(0).float())
+    left = x[:800_000].view(4, -1)
+    assert_same(left.to(device) @ left.t().to(device), (left.double() @ left.t().double()).float())

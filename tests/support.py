@@ -1,0 +1,100 @@
+"""Stock PyTorch on the CPU is the oracle of every device test."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+import gingham
+
+ROOT = Path(__file__).parent.parent
+TOLERANCE = 1e-4
+
+
+def assert_same(found, wanted):
+    """Floats agree to 1e-4 of the result's scale, and everything else exactly."""
+    for ours, theirs in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs
+            continue
+        ours, theirs = ours.detach().cpu(), theirs.detach()
+        slack = 0
+        if theirs.is_floating_point() and theirs.numel():
+            slack = TOLERANCE * theirs.nan_to_num(0, 0, 0).abs().max().item()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=slack, equal_nan=True)
+
+
+def significant_strides(tensor):
+    return [
+        s for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1 and tensor.numel()
+    ]
+
+
+def moved(value, device):
+    """A copy with the same strides and offset, in a storage of the same size."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    storage = value.untyped_storage().clone().to(device=torch.device(device))
+    tensor = torch.empty(0, dtype=value.dtype, device=device)
+    return tensor.set_(storage, value.storage_offset(), value.shape, value.stride())
+
+
+def _with_gradients(function, inputs, device, differentiate):
+    inputs = tree_map(lambda value: moved(value, device), inputs)
+    floats = [x for x in tree_leaves(inputs) if torch.is_tensor(x) and x.is_floating_point()]
+    for leaf in floats:
+        leaf.requires_grad_(differentiate)
+    results = tree_leaves(function(*inputs))
+    tracked = [x for x in results if torch.is_tensor(x) and x.requires_grad]
+    generator = torch.Generator().manual_seed(1)
+    upstream = [
+        torch.randn(x.shape, generator=generator, dtype=x.dtype).to(device) for x in tracked
+    ]
+    gradients = torch.autograd.grad(tracked, floats, upstream, allow_unused=True) if tracked else ()
+    return results, gradients, inputs
+
+
+def check(device, function, *inputs, differentiate=True, lowered=True):
+    """Compare results, their strides, gradients, and the inputs afterwards."""
+    before = gingham.stats().fallbacks
+    wanted = _with_gradients(function, inputs, "cpu", differentiate)
+    found = _with_gradients(function, inputs, device, differentiate)
+    assert_same(found, wanted)
+    for ours, theirs in zip(found[0], wanted[0], strict=True):
+        if torch.is_tensor(theirs):
+            assert significant_strides(ours) == significant_strides(theirs)
+    assert (gingham.stats().fallbacks == before) is lowered
+
+
+def need(condition, what):
+    """Skip without a tool, except in CI, which must have them all."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def run_python(*arguments, check=True, cwd=None, **variables):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | variables,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def run_code(code, **options):
+    """For what must be tried in a new process, because it could crash or depends on start-up."""
+    return run_python("-c", textwrap.dedent(code), **options)
+
+
+def run_gingham(*arguments, **options):
+    return run_python("-m", "gingham", *arguments, **options)

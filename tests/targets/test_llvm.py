@@ -1,0 +1,135 @@
+import platform
+import re
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, check, run_code
+
+from gingham.errors import GinghamError
+from gingham.schedule.cpu.machine import Machine
+from gingham.targets.llvm.compiler import Compiler
+from gingham.targets.llvm.processors import INSTRUCTION_SETS, Processor, host_instruction_sets
+from gingham.targets.llvm.walker import walker_source
+
+BY_NAME = {candidate.name: candidate for candidate in INSTRUCTION_SETS}
+
+
+def sources_of_a_training_step(engine, device, instructions):
+    isa, sources, compile_for_host = BY_NAME[instructions], [], engine.driver.source
+    engine.driver.machine = lambda: Machine(isa.vector_bytes, isa.tile_vectors, isa.accumulators, 4)
+    engine.driver.source = lambda function: (
+        sources.append(compile_for_host(function)) or sources[-1]
+    )
+    layers = torch.nn.Conv2d(16, 64, 3), torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.MaxPool2d(2)
+    model = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(1024, 10)).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    images, labels = torch.randn(6, 16, 10, 10).to(device), torch.arange(6).to(device)
+    F.cross_entropy(model(images), labels).backward()
+    optimizer.step()
+    return set(sources)
+
+
+@pytest.mark.parametrize(
+    ("instructions", "triple", "multiply_add"),
+    [
+        ("neon", "aarch64-unknown-linux-gnu", r"fmla\s+v\d+\.4s"),
+        ("neon", "arm64-apple-darwin", r"fmla"),
+        ("avx512", "x86_64-unknown-linux-gnu", r"vfmadd\w+ps\s.*zmm"),
+        ("avx2", "x86_64-pc-windows-msvc", r"vfmadd\w+ps\s.*ymm"),
+        ("baseline", "x86_64-unknown-linux-gnu", r"\smulps\s"),
+    ],
+)
+def test_a_step_compiles_for_other_processors(device, restart, instructions, triple, multiply_add):
+    sources = sources_of_a_training_step(restart(), device, instructions)
+    compiler = Compiler(Processor(BY_NAME[instructions], triple, BY_NAME[instructions].cpu))
+    assert compiler.compile(walker_source(triple))
+    assembly = "".join(map(compiler.assembly, sources))
+    assert re.search(multiply_add, assembly)
+    assert instructions != "baseline" or "ymm" not in assembly
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="reads x86 assembly")
+def test_the_inner_loop_of_a_matmul_stays_in_registers(device, restart, capsys):
+    restart(debug=5)
+    (torch.randn(96, 256).to(device) @ torch.randn(256, 128).to(device)).cpu()
+    blocks = re.split(r"^\.?LBB\w+:", capsys.readouterr().err.split("assembly of")[1], flags=re.M)
+    loop = max(blocks, key=lambda block: len(re.findall(r"fmadd|mulps", block))).split("\tj")[0]
+    assert len(re.findall(r"fmadd|mulps", loop)) >= 10
+    assert not re.search(r"%[xyz]mm.*\(%rsp|\(%rsp.*%[xyz]mm", loop)
+
+
+def test_every_host_has_the_baseline_and_an_unknown_set_is_refused(restart):
+    assert host_instruction_sets()[-1].name == "baseline"
+    with pytest.raises(GinghamError, match=r"offers: .*baseline"):
+        restart(instruction_set="mmx")
+
+
+def test_the_portable_pool(device, restart, threads):
+    threads(4)
+    restart(portable_threads=True)
+    for _ in range(20):
+        check(device, lambda a, b: (a @ b).sum(0), torch.randn(200, 300), torch.randn(300, 100))
+    assert sum(thread.name == "gingham" for thread in threading.enumerate()) >= 3
+
+
+def test_both_teams_give_the_same_bits_every_time(device, restart):
+    image, weight = torch.randn(32, 8, 20, 20), torch.randn(16, 8, 3, 3)
+    gradients = []
+    for portable in (False, True, False):
+        restart(portable_threads=portable)
+        leaf = weight.to(device).requires_grad_()
+        F.conv2d(image.to(device), leaf).square().mean().backward()
+        gradients.append(leaf.grad.cpu())
+    assert all(torch.equal(gradients[0], other) for other in gradients[1:])
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="forks")
+@pytest.mark.parametrize("team", ["auto", "portable"])
+def test_threads_survive_forks(team):
+    run_code(
+        """
+        import os, signal, torch, gingham
+        device = gingham.device("llvm:0")
+        torch.set_num_threads(2)
+        weights = torch.ones(300, 300, device=device)
+
+        def product():
+            return (weights @ weights).sum().item()
+
+        class Data(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                return product()
+
+        assert product() == 300**3
+        for batch in torch.utils.data.DataLoader(Data(), num_workers=2, timeout=100):
+            assert batch.item() == product() == 300**3
+        if os.fork() == 0:
+            signal.alarm(100)
+            weights.mul_(2)
+            os._exit(product() != 4 * 300**3)
+        assert os.wait()[1] == 0
+        assert product() == 300**3
+        """,
+        GINGHAM_THREADS=team,
+    )
+
+
+def test_python_threads_share_the_tape(device):
+    weight, results = torch.randn(40, 40), {}
+    on_device = weight.to(device)
+
+    def work(number):
+        results[number] = [((on_device * (number + n)) @ on_device).cpu() for n in range(25)]
+
+    workers = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    for number in range(4):
+        assert_same(results[number], [(weight * (number + n)) @ weight for n in range(25)])
