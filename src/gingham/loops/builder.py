@@ -149,6 +149,9 @@ class Builder:
         quotient = self.op("udiv", numerator, divisor)
         return quotient, self.sub(numerator, self.mul(quotient, divisor))
 
+    def round_down(self, number: Int, multiple: int) -> Reg:
+        return self.mul(self.divmod(number, multiple)[0], multiple)
+
     def cast(self, value: Reg, dtype: DType, op: str = "cast") -> Reg:
         return value if value.dtype is dtype else self._emit(op, dtype, value.lanes, (value,))
 
@@ -225,6 +228,9 @@ class Builder:
         assert value.dtype is memory.dtype
         self._written.add(memory)
         self._blocks[-1].append(ir.Write(memory, self.reg(index), value))
+
+    def prefetch(self, memory: Memory, index: Reg) -> None:
+        self._blocks[-1].append(ir.Prefetch(memory, index))
 
     def variable(self, initial: Reg) -> Variable:
         variable = Variable(len(self.function.variables), initial.dtype, initial.lanes)

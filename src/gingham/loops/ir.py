@@ -77,6 +77,14 @@ class Write:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """A hint that this element is needed soon. The index may lie outside the memory."""
+
+    memory: Memory
+    index: Reg
+
+
+@dataclass(frozen=True)
 class Assign:
     variable: Variable
     value: Reg
@@ -99,7 +107,7 @@ class If:
     body: list[Statement]
 
 
-Statement: TypeAlias = Reg | Write | Assign | Loop | If
+Statement: TypeAlias = Reg | Write | Prefetch | Assign | Loop | If
 
 
 @dataclass(frozen=True)
@@ -151,6 +159,8 @@ def _lines(body: list[Statement], indent: str) -> Iterator[str]:
                 yield f"{indent}{statement}: {kind} = {op}({', '.join(map(str, operands))})"
             case Write(memory, index, value):
                 yield f"{indent}{memory}[{index}] = {value}"
+            case Prefetch(memory, index):
+                yield f"{indent}prefetch {memory}[{index}]"
             case Assign(variable, value):
                 yield f"{indent}{variable} = {value}"
             case Loop(counter, start, stop, step, inner):

@@ -5,6 +5,7 @@ The lowering itself is the shape rule: it runs on placeholders to give the resul
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -97,6 +98,14 @@ class Call:
         self.steps = tuple(self._checked(step, sizes) for step in steps)
         self.written = [position for step in self.steps for position in step.written]
         require(not any(operands[n].may_repeat for n in self.written), "an overlapping target")
+
+        # The pairs of operands that PyTorch rejects if they share a storage.
+        self.clashes = [
+            (target, source)
+            for step in self.steps
+            for target, source in itertools.product(step.written, step.operands)
+            if operands[target].partly_covers(operands[source])
+        ]
 
         self.size_count = len(sizes)
         self.numbers = list(sizes)

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from collections.abc import Sequence
+
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.dtypes import boolean
@@ -50,3 +52,40 @@ bmm = _plain("bmm", (3, 3))
 addmv = _with_addend("addmv", (2, 1))
 addmm = _with_addend("addmm", (2, 2))
 baddbmm = _with_addend("baddbmm", (3, 3))
+
+
+def _require_layer(x: Value, weight: Value, other: Value | None) -> None:
+    op.require_floats(x, weight, other)
+    require(x.rank > 0 and weight.rank == 2, "these ranks")
+    require(ix.same(x.shape[-1], weight.shape[1]), "shapes that cannot be multiplied")
+
+
+@lowering("linear")
+def linear(x: Value, weight: Value, bias: Value | None) -> Value:
+    """Taken whole, a layer is two recorded ops a step instead of a dozen with its views."""
+    _require_layer(x, weight, bias)
+    product = contract(
+        (*x.shape[:-1], weight.shape[0]),
+        x.shape[-1:],
+        lambda at, step: (x[(*at[:-1], *step)], weight[(at[-1], *step)]),
+    )
+    return op.apply(Expr.__add__, product, op.expand(bias, product.shape)) if bias else product
+
+
+@lowering("linear_backward")
+def linear_backward(
+    x: Value, grad: Value, weight: Value, wanted: Sequence[bool]
+) -> list[Value | None]:
+    _require_layer(x, weight, grad)
+    batch = x.shape[:-1]
+    require(ix.same_shape(grad.shape, (*batch, weight.shape[0])), "a gradient of this shape")
+    gradients = (
+        contract(
+            x.shape,
+            weight.shape[:1],
+            lambda at, step: (grad[(*at[:-1], *step)], weight[(*step, at[-1])]),
+        ),
+        contract(weight.shape, batch, lambda at, step: (grad[(*step, at[0])], x[(*step, at[1])])),
+        op.reduce_dims("add", grad, range(len(batch)), keepdim=False),
+    )
+    return op.only(wanted, gradients)

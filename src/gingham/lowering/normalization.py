@@ -26,10 +26,6 @@ def _normalized(
     return apply(Expr.__add__, y, bias) if bias else y
 
 
-def _only(wanted: Sequence[bool], gradients: Sequence[Value]) -> list[Value | None]:
-    return [value if keep else None for keep, value in zip(wanted, gradients, strict=True)]
-
-
 def _per_channel(x: Value, *vectors: Value | None) -> list[Value | None]:
     """Each vector, shaped to broadcast over dimension 1."""
     op.require_floats(x, *vectors)
@@ -106,7 +102,7 @@ def batch_norm_backward(
         centered = apply(lambda g, e, m, a, b: g - a - (e - m) * b, grad, x, mean, offset, slope)
     gain = apply(Expr.__mul__, inverse, scale) if scale else inverse
     vectors = (op.reshape(v, x.shape[1:2]) for v in (apply(Expr.__mul__, moment, inverse), total))
-    return _only(wanted, [apply(Expr.__mul__, centered, gain), *vectors])
+    return op.only(wanted, [apply(Expr.__mul__, centered, gain), *vectors])
 
 
 def _trailing_dims(x: Value, shape: Shape, *parameters: Value | None) -> range:
@@ -153,4 +149,4 @@ def layer_norm_backward(
         reduce_dims("add", value, range(dims[0]), keepdim=False)
         for value in (apply(Expr.__mul__, grad, normalized), grad)
     )
-    return _only(wanted, [x_gradient, *totals])
+    return op.only(wanted, [x_gradient, *totals])

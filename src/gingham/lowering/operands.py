@@ -111,6 +111,10 @@ def mean_dims(value: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
     return apply(lambda x: x / ex.from_index(count, x.dtype), total)
 
 
+def only(wanted: Sequence[bool], gradients: Sequence[Value]) -> list[Value | None]:
+    return [value if keep else None for keep, value in zip(wanted, gradients, strict=True)]
+
+
 def require_floats(*values: Value | None) -> DType:
     dtypes = {value.dtype for value in values if value}
     require(len(dtypes) == 1 and all(dtype.is_float for dtype in dtypes), "these types")

@@ -35,6 +35,12 @@ class View:
         reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         return 0 if 0 in self.shape else self.offset + reach + 1
 
+    def partly_covers(self, other: "View") -> bool:
+        """PyTorch's test, which judges dense views only."""
+        meet = max(self.offset, other.offset) < min(self.end, other.end)
+        same = (self.offset, self.end, self.strides) == (other.offset, other.end, other.strides)
+        return meet and not same and self.is_dense and other.is_dense
+
     @property
     def may_repeat(self) -> bool:
         """Whether two of its elements might be one element of the storage."""

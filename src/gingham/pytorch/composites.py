@@ -18,6 +18,21 @@ def _can_swap_data(left: Tensor, right: Tensor) -> bool:
     )
 
 
+def linear_or_its_parts(whole: Any) -> Callable[..., Any]:
+    """Autograd's formula for a whole `linear` covers plain layers, in reverse mode only."""
+    parts = private.implicit_kernel(torch.ops.aten.linear.default)
+
+    def linear(keys: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        is_plain = (
+            x.dtype is torch.float32 and weight.dim() == 2 and (bias is None or bias.dim() == 1)
+        )
+        if is_plain and not private.is_transforming():
+            return whole.call_boxed(keys, x, weight, bias)
+        return parts(x, weight, bias)
+
+    return linear
+
+
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 

@@ -1,7 +1,10 @@
-"""Holds Ctrl-C back over a stretch that must not be left half done."""
+"""Holds Ctrl-C back over a stretch that must not be left half done.
 
+`signal` wraps `_signal` in conversions to enums, which would cost a small model 1% of its step.
+"""
+
+import _signal as signal  # type: ignore[import-not-found]
 import inspect
-import signal
 import threading
 from types import FrameType
 from typing import Any

@@ -10,7 +10,7 @@ import torch
 from gingham.lowering import LOWERINGS
 from gingham.pytorch import private
 from gingham.pytorch.backend import Backend
-from gingham.pytorch.composites import COMPOSITES
+from gingham.pytorch.composites import COMPOSITES, linear_or_its_parts
 from gingham.pytorch.fallback import fall_back
 from gingham.pytorch.payload import is_ours
 from gingham.pytorch.recorder import recorder
@@ -55,6 +55,9 @@ def register_kernels(backend: Backend) -> list[torch.library.Library]:
     for name, kernel in COMPOSITES.items():
         for key in (private.DISPATCH_KEY, f"Autograd{private.DISPATCH_KEY}"):
             aten.impl(name, kernel, key)
+    autograd_key = f"Autograd{private.DISPATCH_KEY}"
+    whole_linear = torch.library.get_kernel("aten::linear", autograd_key)
+    aten.impl("linear", linear_or_its_parts(whole_linear), autograd_key, with_keyset=True)
     with warnings.catch_warnings(action="ignore"):
         # `DataLoader(pin_memory=True)` needs an allocator that Python cannot supply.
         aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
@@ -81,10 +84,10 @@ def _is_recordable(name: str, op: Any) -> bool:
         # TorchScript's own ops, such as `floor.float`, share ATen's names.
         return False
     # `_foreach_addcmul.Tensor` packs its numbers into one CPU tensor.
-    packs = any(
-        (a.name, str(a.type)) == ("scalars", "Tensor") for a in private.schema(op).arguments
-    )
-    return not is_implicit and not packs
+    arguments = private.schema(op).arguments
+    packs = any((item.name, str(item.type)) == ("scalars", "Tensor") for item in arguments)
+    # Claiming an implicit op would hide its parts from autograd; `linear` has a formula.
+    return (not is_implicit or name == "linear") and not packs
 
 
 def _out_forms(op: Op) -> Iterator[tuple[str, Any]]:

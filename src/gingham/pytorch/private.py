@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch._tensor_str
 import torch.utils.backend_registration
+from torch.autograd import forward_ad
 
 _C: Any = torch._C
 
@@ -49,8 +50,24 @@ def composite_kernel(op: Any) -> Callable[..., Any]:
     return functools.partial(op._op_dk, _C.DispatchKey.CompositeExplicitAutograd)
 
 
+def implicit_kernel(op: Any) -> Callable[..., Any]:
+    return functools.partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return bool(_C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     return not (tensor.is_quantized or tensor.is_nested or tensor._python_dispatch)
+
+
+def is_simple(tensor: torch.Tensor) -> bool:
+    """Whether the bytes at its address are exactly its elements, in order."""
+    if tensor.layout is not torch.strided or not is_plain(tensor) or not tensor.is_contiguous():
+        return False
+    return bool(tensor.data_ptr()) and not (tensor.is_conj() or tensor.is_neg())
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

@@ -2,13 +2,13 @@
 describe the arguments, look the description up, make the results, append to the tape."""
 
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gingham.lowering.registry import UnsupportedError
-from gingham.lowering.strides import View
 from gingham.pytorch.backend import Backend, mixed_devices
 from gingham.pytorch.core import Engine, require_contents
 from gingham.pytorch.cuts import LOOP_OPS, cut_before_op
@@ -19,6 +19,9 @@ from gingham.pytorch.tape import Entry
 
 MAX_SIGNATURES = 16384
 _INT64 = range(-(1 << 63), 1 << 63)
+# Looking a type up is several times quicker than `isinstance(value, Tensor)`.
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_NOT_TENSORS = frozenset({list, float, int, bool, type(None)})
 _DATA, _GENERATOR = Kind.DATA, Kind.GENERATOR
 
 
@@ -46,12 +49,12 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
                 return fall_back(backend, op.overload, args, kwargs, signature)
             if engine.tape_has_backward or len(engine.tape) >= LOOP_OPS:
                 cut_before_op(engine, signature, args)
-            written = signature.call.written
             obstacle = None
             if [payload.dtype for payload in payloads] != signature.operand_dtypes:
                 obstacle = _change_types(engine, signature, payloads)
-            if written and len(set(payloads)) < len(payloads):
-                obstacle = obstacle or _overlap(signature, payloads)
+            for target, source in signature.call.clashes:
+                if payloads[target] is payloads[source]:
+                    obstacle = "a source that overlaps its target"
             if accepts and not accepts(*args, *op.positional_defaults[len(args) :]):
                 obstacle = "a number out of range"
             if obstacle:
@@ -59,7 +62,7 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
             if is_random:
                 scalars.append(_draw_key(kwargs.get("generator") or engine.generator))
 
-            for position in written:
+            for position in signature.call.written:
                 payloads[position].is_pending = True
             results = []
             for result in signature.results:
@@ -88,23 +91,24 @@ def _describe(
 ) -> list[Any]:
     """Raises `AttributeError` at a tensor that is not the device's."""
     described: list[Any] = []
-    for parameter, value in zip(parameters, values, strict=False):
-        if isinstance(value, Tensor):
-            payload = value.untyped_storage().payload  # type: ignore[attr-defined]
+    for parameter, value in zip(parameters, values):  # noqa: B905
+        kind = type(value)
+        if kind in _PLAIN_TENSORS or (kind not in _NOT_TENSORS and isinstance(value, Tensor)):
+            payload = value.untyped_storage().payload
             payloads.append(payload)
             offset = value.storage_offset()
             described.append((value.dtype, value.shape, value.stride(), offset, payload.nbytes))
         elif value is None or parameter.kind is _GENERATOR:
             described.append(None)
         elif parameter.kind is not _DATA:
-            described.append((list, *value) if isinstance(value, list | tuple) else value)
-        elif isinstance(value, list | tuple):
-            described.append((list, *_describe([parameter] * len(value), value, payloads, scalars)))
-        elif value in parameter.special and not isinstance(value, complex):
-            described.append(Fixed(type(value), value))
+            described.append((list, *value) if kind is list else value)
+        elif kind is list:
+            described.append((list, *_describe(repeat(parameter), value, payloads, scalars)))
+        elif value in parameter.special and kind is not complex:
+            described.append(Fixed(kind, value))
         else:
             scalars.append(value)
-            described.append(object if type(value) is int and value not in _INT64 else type(value))
+            described.append(object if kind is int and value not in _INT64 else kind)
     return described
 
 
@@ -151,28 +155,6 @@ def _change_types(engine: Engine, signature: Signature, payloads: list[Payload])
         payload.dtype, payload.error = dtype, None
     is_settled = [payload.dtype for payload in payloads] == signature.operand_dtypes
     return None if is_settled else "one storage seen as two types"
-
-
-def _overlap(signature: Signature, payloads: list[Payload]) -> str | None:
-    """PyTorch rejects a dense source that covers a part of its dense target."""
-
-    def clash(target: View, source: View) -> bool:
-        meet = max(target.offset, source.offset) < min(target.end, source.end)
-        equal = (target.offset, target.end) == (source.offset, source.end)
-        return (
-            meet
-            and target.is_dense
-            and source.is_dense
-            and not (equal and target.strides == source.strides)
-        )
-
-    views = signature.call.views
-    for step in signature.call.steps:
-        for target in step.written:
-            sources = (n for n in step.operands if payloads[n] is payloads[target])
-            if any(clash(views[target], views[source]) for source in sources):
-                return "a source that overlaps its target"
-    return None
 
 
 def _draw_key(generator: torch.Generator) -> int:

@@ -1,5 +1,6 @@
 """Ops that make, grow and move tensors, which need more than a place on the tape."""
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gingham.graph.dtypes import TENSOR_DTYPES
 from gingham.lowering.strides import packed
 from gingham.pytorch import private
 from gingham.pytorch.backend import Backend, require_index_zero
 from gingham.pytorch.cuts import cut_before_upload
 from gingham.pytorch.fallback import fall_back
 from gingham.pytorch.payload import is_ours, payload_of, set_view
+from gingham.pytorch.signatures import torch_dtype
 
 aten = torch.ops.aten
 _stock_to_copy = private.composite_kernel(aten._to_copy.default)
+_NUMPY_TYPES = {torch_dtype(dtype): dtype.name for dtype in TENSOR_DTYPES}
 
 
 def _strides_for(shape: Sequence[int], memory_format: torch.memory_format | None) -> Sequence[int]:
@@ -105,7 +109,26 @@ class Transfers:
 
     def to_copy(self, tensor: Tensor, non_blocking: bool = False, **options: Any) -> Any:
         """Asked not to block, the stock kernel would want pinned memory."""
+        device, dtype = options.get("device"), options.get("dtype") or tensor.dtype
+        is_usual = (
+            device == self._backend.storages.device and tensor.is_cpu and dtype is tensor.dtype
+        )
+        if is_usual and options.get("memory_format") is None and private.is_simple(tensor):
+            return self._upload_batch(tensor)
         return _stock_to_copy(tensor, **options)
+
+    def _upload_batch(self, source: Tensor) -> Tensor:
+        """Every step does this, so it skips the general path's three dispatches."""
+        engine, nbytes = self._backend.engine, source.nbytes
+        with engine.lock:
+            cut_before_upload(engine, nbytes)
+            tensor, payload = self._backend.storages.tensor(
+                source.shape, None, source.dtype, nbytes
+            )
+            if tensor.stride() != source.stride():
+                set_view(tensor, tensor.untyped_storage(), 0, source.shape, source.stride())
+            ctypes.memmove(engine.host_bytes(payload).ctypes.data, source.data_ptr(), nbytes)
+        return tensor
 
     def copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         backend, engine = self._backend, self._backend.engine
@@ -137,6 +160,12 @@ class Transfers:
             self.copy(target, staged)
 
     def item(self, tensor: Tensor) -> Any:
-        with self._backend.engine.lock:
-            self._backend.engine.flush("a number is read")
-            return aten._local_scalar_dense.default(self._backend.host(tensor))
+        engine = self._backend.engine
+        with engine.lock:
+            engine.flush("a number is read")
+            numpy_type = _NUMPY_TYPES.get(tensor.dtype)
+            if numpy_type is None or tensor.numel() != 1:
+                return aten._local_scalar_dense.default(self._backend.host(tensor))
+            start = int(tensor.storage_offset()) * tensor.itemsize
+            contents = engine.host_bytes(payload_of(tensor))[start : start + tensor.itemsize]
+            return contents.view(numpy_type).item()

@@ -57,7 +57,7 @@ def sweep(builder: Builder, span: Span, lanes: int) -> Iterator[tuple[Reg, int]]
     if lanes == 1 or known == 0:
         yield from ((at, lanes) for at in builder.loop(span.start, span.stop, lanes))
         return
-    whole = builder.mul(builder.divmod(span.stop, lanes)[0], lanes)
+    whole = builder.round_down(span.stop, lanes)
     yield from ((at, lanes) for at in builder.loop(span.start, whole, lanes))
     if known is None:
         yield from ((at, 1) for at in builder.loop(whole, span.stop))

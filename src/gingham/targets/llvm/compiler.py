@@ -12,7 +12,7 @@ from gingham.targets.llvm.processors import Processor
 
 @dataclass(frozen=True)
 class Loaded:
-    address: int
+    addresses: dict[str, int]
     # The code stays mapped while these live: the library first, so that it is freed first.
     owners: tuple[Any, Any]
 
@@ -50,9 +50,11 @@ class Compiler:
     def assembly(self, source: str) -> str:
         return str(self._machine.emit_assembly(self._module(source)))
 
-    def load(self, binary: bytes, symbol: str) -> Loaded:
+    def load(self, binary: bytes, *symbols: str) -> Loaded:
         if self._jit is None:
             self._jit = llvm.create_lljit_compiler(suppress_errors=True)
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
-        library = builder.export_symbol(symbol).link(self._jit, f"code{next(self._libraries)}")
-        return Loaded(library[symbol], (self._jit, library))
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        library = builder.link(self._jit, f"code{next(self._libraries)}")
+        return Loaded({symbol: library[symbol] for symbol in symbols}, (self._jit, library))

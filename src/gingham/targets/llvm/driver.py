@@ -22,7 +22,14 @@ from gingham.targets.llvm.memory import HostMemory
 from gingham.targets.llvm.printer import KERNEL_NAME, print_function
 from gingham.targets.llvm.processors import host_processor
 from gingham.targets.llvm.threads import make_team, yield_function
-from gingham.targets.llvm.walker import ROW_LENGTH, WALKER_NAME, Header, Row, walker_source
+from gingham.targets.llvm.walker import (
+    OPENMP_WALKER_NAME,
+    ROW_LENGTH,
+    WALKER_NAME,
+    Header,
+    Row,
+    walker_source,
+)
 
 # More streams than this defeat the prefetchers and the registers that hold their addresses.
 MAX_BUFFERS = 24
@@ -40,9 +47,9 @@ class LLVMDriver:
         self._instructions = processor.instructions
         self._compiler = Compiler(processor)
         self._thread_count = thread_count
-        self._team = make_team(settings.portable_threads)
         walker = self._compiler.compile(walker_source(processor.triple))
-        self._walker = self._compiler.load(walker, WALKER_NAME)
+        loaded = self._compiler.load(walker, WALKER_NAME, OPENMP_WALKER_NAME)
+        self.team = make_team(loaded, settings.portable_threads)
         self._local = memory.allocate(0)
         self.limits = Limits(self._instructions.vector_bytes // 4, MAX_BUFFERS, memory.ALIGNMENT)
         self.identity = self._compiler.identity
@@ -87,9 +94,6 @@ class LLVMDriver:
             self._local = memory.allocate(nbytes)
         return self._local.address
 
-    def walk(self, table: int, threads: int) -> None:
-        self._team.run(self._walker.address, table, threads)
-
 
 class NativeProgram:
     """The walker's table. Each argument is a fixed part plus one of the run's words."""
@@ -114,18 +118,27 @@ class NativeProgram:
         self._fixed, self._word = np.array(pairs, np.int64).reshape(-1, 2).T.copy()
         self._arguments = np.empty_like(self._fixed)
 
-        self._initial = np.zeros((1 + len(launches), ROW_LENGTH), np.int64)
-        self._initial[0, Header.LOCAL_BYTES] = self._local_bytes
-        self._initial[0, Header.YIELD_FUNCTION] = yield_function()
+        rows = 1 + len(launches)
+        claims_per_thread = -(-rows // ROW_LENGTH) * ROW_LENGTH
+        claim_rows = self._threads * claims_per_thread // ROW_LENGTH
+        # The table and, after it, the claims. A run starts by copying this.
+        self._initial = np.zeros((rows + claim_rows, ROW_LENGTH), np.int64)
+        self._block = memory.allocate(self._initial.nbytes)
+        self._table = self._block.contents.view(np.int64).reshape(self._initial.shape)
+        header = self._initial[0]
+        header[Header.THREADS] = self._threads
+        header[Header.LOCAL_BYTES] = self._local_bytes
+        header[Header.CLAIMS] = self._table[rows].ctypes.data
+        header[Header.CLAIMS_PER_THREAD] = claims_per_thread
+        header[Header.YIELD_FUNCTION] = yield_function()
+        header[Header.THREAD_FUNCTION] = driver.team.thread_function
         address = self._arguments.ctypes.data
-        for row, launch in zip(self._initial[1:], launches, strict=True):
-            row[Row.KERNEL] = launch.kernel.code.address
+        for row, launch in zip(self._initial[1:rows], launches, strict=True):
+            row[Row.KERNEL] = launch.kernel.code.addresses[KERNEL_NAME]
             row[Row.ARGUMENTS] = address
             row[Row.TASKS] = launch.tasks
             row[Row.FLAG] = 0 if launch.flag is None else address + 8 * launch.flag
             address += 8 * len(launch.arguments)
-        self._block = memory.allocate(self._initial.nbytes)
-        self._table = self._block.contents.view(np.int64).reshape(self._initial.shape)
 
     def run(
         self, regions: Sequence[Any], scalars: bytes, times: list[float] | None = None
@@ -148,6 +161,6 @@ class NativeProgram:
         header = self._table[0]
         header[Header.FIRST_ROW], header[Header.END_ROW] = 1 + first, 1 + end
         header[Header.LOCAL_MEMORY] = self._driver.local_memory(self._threads * self._local_bytes)
-        self._driver.walk(self._block.address, self._threads)
+        self._driver.team.run(self._block.address, self._threads)
         failed_row = int(header[Header.FAILED_ROW])
         return failed_row - 1 if failed_row else None

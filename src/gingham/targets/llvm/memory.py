@@ -1,6 +1,7 @@
 """Host memory, as the `llvm` device's own."""
 
 import contextlib
+import itertools
 import mmap
 
 import numpy as np
@@ -10,7 +11,11 @@ from gingham.targets.driver import Bytes
 ALIGNMENT = 64
 # From this size memory is mapped directly, so that freeing it returns it to the system.
 MAPPED_BYTES = 1 << 18
+PAGE = 4096
 HUGE_PAGE = 2 << 20
+# A processor compares only the low 12 bits of a load's address with those of pending stores. So
+# arrays that are walked together must start at different places in a page, or each load waits.
+_staggers = itertools.cycle([step * 9 * ALIGNMENT % PAGE for step in range(PAGE // ALIGNMENT)])
 
 
 class HostMemory:
@@ -24,21 +29,21 @@ class HostMemory:
 
 def allocate(nbytes: int) -> HostMemory:
     if nbytes < MAPPED_BYTES:
-        return _aligned(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT)
+        return _placed(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT, 0)
     # Huge pages spare strided walks their address-translation misses.
     huge = hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= HUGE_PAGE * 3 // 4
-    size = (-(-nbytes // HUGE_PAGE) + 1) * HUGE_PAGE if huge else nbytes
+    boundary = HUGE_PAGE if huge else PAGE
     try:
         # Private, so that a forked child's writes stay its own.
-        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        mapping = mmap.mmap(-1, nbytes + PAGE + 2 * boundary, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise MemoryError(str(error)) from error
     if huge:
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(mapping, np.uint8), nbytes, HUGE_PAGE if huge else ALIGNMENT)
+    return _placed(np.frombuffer(mapping, np.uint8), nbytes, boundary, next(_staggers))
 
 
-def _aligned(block: Bytes, nbytes: int, alignment: int) -> HostMemory:
-    start = -block.ctypes.data % alignment
+def _placed(block: Bytes, nbytes: int, boundary: int, stagger: int) -> HostMemory:
+    start = -block.ctypes.data % boundary + stagger
     return HostMemory(block[start : start + nbytes])

@@ -12,6 +12,7 @@ from gingham.loops.ir import Memory, Reg
 KERNEL_NAME = "kernel"
 # Without the width, LLVM splits 512-bit vectors in two on Intel processors.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+_PREFETCH = "void @llvm.prefetch.p0"
 
 # By op: the instruction for floats, for signed integers, and for unsigned ones and bool.
 _BINARY = {
@@ -113,13 +114,15 @@ class _Printer:
     def _argument(self, position: int | None) -> str:
         return self._emit(f"getelementptr i64, ptr %arguments, i64 {position}")
 
-    def _pointer(self, memory: Memory, index: Reg) -> str:
+    def _address(self, memory: Memory, index: Reg) -> str:
         base = f"%{memory}"
         if memory.position is None:
             base = self._emit(f"getelementptr i8, ptr %local, i64 {memory.offset}")
         element = _element(_in_memory(memory.dtype))
-        pointer = self._emit(f"getelementptr {element}, ptr {base}, {self._typed(index)}")
-        return f"ptr {pointer}, align {memory.dtype.size}"
+        return self._emit(f"getelementptr {element}, ptr {base}, {self._typed(index)}")
+
+    def _pointer(self, memory: Memory, index: Reg) -> str:
+        return f"ptr {self._address(memory, index)}, align {memory.dtype.size}"
 
     def _block(self, body: list[ir.Statement]) -> None:
         for statement in body:
@@ -131,6 +134,11 @@ class _Printer:
                     name = self._convert(self._name(value), value.dtype, stored, value.lanes)
                     pointer = self._pointer(memory, index)
                     self._lines.append(f"  store {_type(stored, value.lanes)} {name}, {pointer}")
+                case ir.Prefetch(memory, index):
+                    self._declarations[f"declare {_PREFETCH}(ptr, i32, i32, i32)"] = None
+                    # Data, for reading, into level 2.
+                    arguments = f"ptr {self._address(memory, index)}, i32 0, i32 2, i32 1"
+                    self._lines.append(f"  call {_PREFETCH}({arguments})")
                 case ir.Assign(variable, value):
                     self._lines.append(f"  store {self._typed(value)}, ptr %{variable}")
                 case ir.Loop():

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 from gingham.graph import index as ix
-from gingham.graph.dtypes import DType
 from gingham.graph.index import Axis, Index
-from gingham.graph.kernel import points
+from gingham.graph.kernel import Reduction, points
 from gingham.schedule.cpu.machine import Machine
 from gingham.schedule.cpu.nest import Segments, even_share, round_up
 
 # A block of the packed factor should leave room in a 512 KiB level 2 cache, the smallest in use.
-PACKED_BYTES = 256 << 10
+PACKED_BYTES = 384 << 10
 # Totals that wait for the next block of steps. They are read once a block, so level 3 will do.
 TOTALS_BYTES = 512 << 10
 # Steps in a block when the broadcast factor is contiguous along them, and when it is not: each
@@ -19,6 +18,8 @@ CONTIGUOUS_STEPS = 512
 STRIDED_STEPS = 192
 # All the steps stay packed together if at least this many panels then fit.
 FEWEST_PANELS = 2
+MOST_STEPS = 2048
+SMALLEST_TYPICAL = 48
 # A row of a tile needs a general register for its address, and x86 has few.
 MOST_TILE_ROWS = 8
 # Multiply-adds: about 10 microseconds.
@@ -40,6 +41,8 @@ class Tiling:
     # A task takes one block of rows and of columns, and one part of the segments.
     block_rows: int
     block_columns: int
+    # Tasks are ordered by this many bands of rows first, so that threads write apart.
+    bands: int
     part_segments: int
     parts: Index
     # The segments packed at once, and whether that is all of them.
@@ -52,61 +55,68 @@ class Tiling:
 
 
 def choose_tiling(
-    batches: int,
-    rows: Index,
-    columns: Index,
-    steps: tuple[Axis, ...],
-    broadcast_address: Index,
-    dtype: DType,
-    machine: Machine,
+    batches: Index, rows: Index, columns: Index, reduction: Reduction, machine: Machine
 ) -> Tiling:
+    dtype, steps = reduction.body.dtype, points(reduction.axes)
     lanes = machine.lanes(dtype)
-    height, width, depth = ix.hint(rows), ix.hint(columns), ix.hint(points(steps))
+    height, width, depth = _typical(rows), _typical(columns), _typical(steps)
     tile_vectors = min(machine.tile_vectors, -(-width // lanes))
-    tile_rows = min(machine.accumulators // tile_vectors, MOST_TILE_ROWS)
-    if isinstance(rows, int):
-        tile_rows = even_share(rows, tile_rows)
+    tile_rows = even_share(height, min(machine.accumulators // tile_vectors, MOST_TILE_ROWS))
     panel = tile_vectors * lanes
     width = round_up(width, panel)
-    wanted = machine.tasks_for(batches * height * width * depth, LEAST_WORK_PER_TASK)
+    wanted = machine.tasks_for(ix.hint(batches) * height * width * depth, LEAST_WORK_PER_TASK)
 
-    inner = _inner_axis(steps, broadcast_address)
+    broadcast_address = reduction.body.args[0].attr[1][0]
+    inner = _inner_axis(reduction.axes, broadcast_address)
+    capacity = PACKED_BYTES // dtype.size
+    is_one_block = isinstance(steps, int) and steps * min(width, FEWEST_PANELS * panel) <= capacity
+    is_one_block = is_one_block and depth <= MOST_STEPS
     contiguous = ix.stride_along(broadcast_address, inner) == 1
-    packed = PACKED_BYTES // dtype.size
-    is_one_block = isinstance(points(steps), int) and (
-        depth * min(width, FEWEST_PANELS * panel) <= packed and depth <= 2 * STEPS_PER_PART
-    )
     block_steps = depth if is_one_block else CONTIGUOUS_STEPS if contiguous else STRIDED_STEPS
-    segments = Segments(steps, inner, block_steps, lanes)
+    segments = Segments(reduction.axes, inner, block_steps, lanes)
     count = ix.hint(segments.count)
     block_segments = count if is_one_block else even_share(count, block_steps // segments.length)
-    block_columns = even_share(width, packed // (block_segments * segments.length), panel)
-
+    block_columns = even_share(width, capacity // (block_segments * segments.length), panel)
     block_rows, part_segments = round_up(height, tile_rows), count
     if not is_one_block:
         block_rows = even_share(height, TOTALS_BYTES // dtype.size // block_columns, tile_rows)
 
-    def missing() -> int:
+    def shortfall() -> int:
         """By what factor there are too few tasks."""
         blocks = -(-height // block_rows) * -(-width // block_columns)
-        return -(-wanted // (batches * blocks * -(-count // part_segments)))
+        return -(-wanted // (ix.hint(batches) * blocks * -(-count // part_segments)))
 
     # Cut first where it repeats no packing. A thread packs a sole block once for all its rows.
+    is_tall = height >= ROWS_PER_PACKING * machine.threads
     if not is_one_block:
-        least = max(-(-STEPS_PER_PART // segments.length), -(-count // missing()))
+        least = max(-(-STEPS_PER_PART // segments.length), -(-count // shortfall()))
         part_segments = min(count, round_up(least, block_segments))
-    if height < ROWS_PER_PACKING * machine.threads or not is_one_block:
-        wanted = min(wanted, 2 * machine.threads) if not is_one_block else wanted
-        block_columns = even_share(width, max(block_columns // missing(), 2 * panel), panel)
-    if is_one_block or missing() > 2:
-        block_rows = even_share(height, block_rows // missing(), tile_rows)
+        wanted = min(wanted, 2 * machine.threads)
+    if not is_tall:
+        block_columns = even_share(width, max(block_columns // shortfall(), 2 * panel), panel)
+    if is_one_block or is_tall or shortfall() > 2:
+        block_rows = even_share(height, block_rows // shortfall(), tile_rows)
 
-    is_split = part_segments < count
-    parts = ix.ceil_div(segments.count, part_segments) if is_split else 1
+    parts = ix.ceil_div(segments.count, part_segments) if part_segments < count else 1
+    needs_bands = is_tall and parts == batches == 1 and block_columns < width
     return Tiling(
-        *(lanes, tile_rows, tile_vectors, segments, block_rows, block_columns),
-        *(part_segments, parts, block_segments, is_one_block),
+        lanes=lanes,
+        tile_rows=tile_rows,
+        tile_vectors=tile_vectors,
+        segments=segments,
+        block_rows=block_rows,
+        block_columns=block_columns,
+        bands=min(machine.threads, -(-height // block_rows)) if needs_bands else 1,
+        part_segments=part_segments,
+        parts=parts,
+        block_segments=block_segments,
+        is_one_block=is_one_block,
     )
+
+
+def _typical(size: Index) -> int:
+    """A size that varies may be small today, as a last batch is, and must run well when large."""
+    return size if isinstance(size, int) else max(ix.hint(size), SMALLEST_TYPICAL)
 
 
 def _inner_axis(steps: tuple[Axis, ...], address: Index) -> Axis:

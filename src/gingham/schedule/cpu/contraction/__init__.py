@@ -1,0 +1,56 @@
+"""Matmul and the three convolution passes, as one register-tiled template.
+
+The first factor is read where it lies, one element at a time, through any strides: that is all an
+implicit im2col needs. The second is packed into panels of whole vectors, a cache block at a time.
+A strip of totals goes through thread-local memory to the epilogue, an ordinary map.
+"""
+
+from dataclasses import replace
+
+from gingham.graph import index as ix
+from gingham.graph.index import Axis
+from gingham.graph.kernel import Kernel, points
+from gingham.loops.builder import Builder
+from gingham.loops.ir import Launch
+from gingham.schedule.cpu.contraction.multiply import Multiplier
+from gingham.schedule.cpu.contraction.task import Task
+from gingham.schedule.cpu.contraction.tiling import choose_tiling
+from gingham.schedule.cpu.machine import Machine
+from gingham.schedule.cpu.partials import split_off_epilogue
+
+# An epilogue with this many strided accesses is better off as a kernel with its own loop order.
+TOO_MANY_STRIDED = 3
+
+
+def schedule_contraction(kernel: Kernel, machine: Machine) -> tuple[Launch, Kernel | None]:
+    reduction = kernel.reduction
+    assert reduction
+    *outer, column = kernel.axes
+    packed_axes = ix.axes_of(reduction.body.args[1].attr[1][0])
+    batch = [axis for axis in outer if axis in packed_axes]
+    rows = [axis for axis in outer if axis not in packed_axes]
+    tiling = choose_tiling(points(batch), points(rows), column.extent, reduction, machine)
+    sizes = (points(outer), points(reduction.axes), column.extent)
+    label = "contract " + "x".join(str(ix.hint(size)) for size in sizes)
+
+    strides = [ix.stride_along(where[0], column) for _, where in kernel.epilogue_accesses()]
+    part, finish = Axis("part", 1), None
+    if tiling.parts != 1 or sum(stride not in (0, 1) for stride in strides) >= TOO_MANY_STRIDED:
+        part, store, finish = split_off_epilogue(kernel, tiling.parts)
+        kernel = replace(kernel, stores=(store,))
+        if finish.reduction is None:
+            finish = _in_order_of_first_store(finish)
+
+    # One flat row axis lets dense addresses recombine, so that the epilogue need not divide.
+    row = Axis("row", points(rows))
+    position = ix.unflatten(row.index, tuple(axis.extent for axis in rows))
+    kernel = kernel.with_axes(dict(zip(rows, position, strict=True)))
+    task = Task(Builder(), kernel, tiling, [part, *batch], row)
+    Multiplier(task).emit()
+    return task.builder.finish(label, task.count, 2 * ix.product(sizes)), finish
+
+
+def _in_order_of_first_store(kernel: Kernel) -> Kernel:
+    (address,) = kernel.stores[0].indices
+    order = sorted(kernel.axes, key=lambda axis: -ix.hint(ix.stride_along(address, axis) or 0))
+    return replace(kernel, axes=tuple(order))
