@@ -21,6 +21,9 @@ def choose(requested: str | None) -> DeviceInfo:
     known = devices()
     if typed:
         named = (d for d in known if d.id in (typed, f"{typed}:0", typed.removesuffix(":0")))
+        if typed in ("gingham", "gingham:0"):
+            # What `gingham.device()` returned, handed back.
+            named = (device for device in known if device.runner == "engine")
         chosen = next(named, None)
     else:
         chosen = next((device for device in known if not device.problem), known[-1])

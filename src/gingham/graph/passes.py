@@ -8,7 +8,7 @@ from gingham.graph.kernel import Buffer, Kernel, merge_dense_axes, split_divided
 from gingham.graph.layout import choose_layouts
 from gingham.graph.limits import Limits
 from gingham.graph.placement import Placement
-from gingham.graph.values import Graph, reachable, Computed
+from gingham.graph.values import Computed, Graph, reachable
 
 
 @dataclass(frozen=True)

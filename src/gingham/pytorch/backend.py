@@ -15,15 +15,14 @@ class Backend:
     engine: Engine
     storages: Storages
 
-    def host(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The CPU tensor that shares a device tensor's memory."""
-        alias = self.engine.host_tensor(
-            payload_of(tensor),
-            tensor.dtype,
-            tensor.shape,
-            tensor.stride(),
-            int(tensor.storage_offset()),
-        )
+    def host(
+        self, tensor: torch.Tensor, memory: torch.UntypedStorage | None = None
+    ) -> torch.Tensor:
+        """The CPU tensor that shares a device tensor's memory, good until the next flush."""
+        if memory is None:
+            memory = self.engine.host_storage(payload_of(tensor))
+        alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
         private.set_conj(alias, tensor.is_conj())
         private.set_neg(alias, tensor.is_neg())
         return alias

@@ -123,8 +123,10 @@ class Engine:
         """PyTorch's own kernel says best what is wrong with the data."""
         op, views = entry.signature.op, entry.signature.call.views
         tensors = [
-            self.host_tensor(payload, torch_dtype(v.dtype), v.shape, v.strides, v.offset).clone()
-            for payload, v in zip(entry.operands, views, strict=False)
+            torch.empty(0, dtype=torch_dtype(view.dtype), device="cpu")
+            .set_(self.host_storage(payload), view.offset, view.shape, view.strides)
+            .clone()
+            for payload, view in zip(entry.operands, views, strict=False)
         ]
         args, kwargs = entry.signature.arguments(tensors, entry.scalars)
         try:
@@ -147,18 +149,6 @@ class Engine:
 
     def host_storage(self, payload: Payload) -> torch.UntypedStorage:
         return torch.from_numpy(self.host_bytes(payload)).untyped_storage()
-
-    def host_tensor(
-        self,
-        payload: Payload,
-        dtype: torch.dtype,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        offset: int,
-    ) -> torch.Tensor:
-        """A CPU tensor over the same memory, good until the next flush."""
-        tensor = torch.empty(0, dtype=dtype, device="cpu")
-        return tensor.set_(self.host_storage(payload), offset, shape, strides)
 
 
 def _spoil(payloads: Collection[Payload], error: BaseException) -> None:

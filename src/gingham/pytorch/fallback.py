@@ -72,7 +72,9 @@ class _HostCall:
 
     def __init__(self, backend: Backend, tensors: list[Tensor], empty_outs: list[Tensor]) -> None:
         self._backend = backend
-        self._twins = {id(tensor): (tensor, backend.host(tensor)) for tensor in tensors}
+        # Views of one storage share one on the host too, so that PyTorch sees their overlaps.
+        memory = functools.cache(backend.engine.host_storage)
+        self._twins = {id(x): (x, backend.host(x, memory(payload_of(x)))) for x in tensors}
         # The op will grow these, and only PyTorch's own memory can grow.
         for out in filter(is_ours, empty_outs):
             self._twins[id(out)] = out, torch.empty(out.shape, dtype=out.dtype, device="cpu")

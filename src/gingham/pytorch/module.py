@@ -14,6 +14,8 @@ class DeviceModule(types.ModuleType):
     """The `device` parameters are there for code written for CUDA: there is one device."""
 
     backend: Backend
+    # Activation checkpointing saves the random state only of a module that has this.
+    _initialized = True
 
     def __init__(self, description: str) -> None:
         super().__init__(f"torch.{DEVICE_NAME}", __doc__)

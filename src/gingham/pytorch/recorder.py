@@ -75,6 +75,9 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
             engine.tape.append(Entry(signature, payloads, scalars))
 
         if op.is_mutable:
+            if op.over_lists and op.in_place:
+                # For lists, autograd leaves this to the kernel.
+                torch.autograd.graph.increment_version(args[0])
             return kwargs.get("out", args[0]) if op.return_count else None
         if op.over_lists:
             return results

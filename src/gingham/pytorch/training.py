@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,15 +17,22 @@ from gingham.pytorch.backend import Backend
 
 
 class Guard(private.DeviceGuard):  # type: ignore[misc]
-    """C++ calls `type_` from destructors, where an exception aborts the process.
+    """C++ calls `type_` for every op under autograd, where an exception aborts the process.
 
-    It does so even while a backward hook's error is set, so that error is put aside here.
+    Outside a backward pass it is a builtin, since Ctrl-C can strike any Python code. Inside one,
+    Ctrl-C is held, but a hook's error may be set during the call and has to be put aside.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.errors: list[BaseException] = []
         self._raise_if_set = ctypes.pythonapi.PyErr_Occurred
+        self._builtin = itertools.repeat(private.DEVICE_TYPE).__next__
+        self.expect_errors(False)
+
+    def expect_errors(self, expected: bool) -> None:
+        # With an error set, an attribute is found only if the class and the instance both have it.
+        vars(self)["type_"] = functools.partial(Guard.type_, self) if expected else self._builtin
 
     def type_(self) -> Any:
         try:
@@ -57,10 +65,10 @@ def _guarded_backward(
     @functools.wraps(run)
     def backward(*args: Any, **kwargs: Any) -> Any:
         engine = backend.engine
-        # A KeyboardInterrupt inside `Guard.type_` would abort too.
         interrupts.hold()
         with engine.lock:
             engine.backward_depth += 1
+            guard.expect_errors(True)
         try:
             # Recording gains nothing from a device thread, and starting one late trips an assert.
             with torch.autograd.set_multithreading_enabled(False):
@@ -72,6 +80,7 @@ def _guarded_backward(
         finally:
             with engine.lock:
                 engine.backward_depth -= 1
+                guard.expect_errors(engine.backward_depth > 0)
                 engine.tape_has_backward = bool(engine.tape)
             interrupts.release()
 

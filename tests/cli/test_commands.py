@@ -1,0 +1,51 @@
+import json
+from dataclasses import asdict
+
+import pytest
+from support import run_gingham
+from typer.testing import CliRunner
+
+import gingham
+from gingham.bench.contest import Result
+from gingham.cli import app
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, arguments, env={"NO_COLOR": "1", "COLUMNS": "200"})
+
+
+@pytest.mark.parametrize("command", ["devices", "run", "bench"])
+def test_help(command):
+    assert command in invoke("--help").output
+    assert f"{command} [OPTIONS]" in invoke(command, "--help").output
+
+
+def test_devices():
+    listed = json.loads(invoke("devices", "--json").stdout)
+    assert listed == [asdict(device) for device in gingham.devices()]
+    table = invoke("devices").stdout
+    assert all(device["id"] in table for device in listed)
+
+
+def test_mistakes_name_the_way_out():
+    assert "choose from mlp, cnn-small, cnn" in invoke("bench", "resnet").output
+    assert "there is no file 'absent.py'" in invoke("run", "absent.py").output
+    done = run_gingham("bench", "--device", "gpu9", check=False)
+    assert done.returncode == 1 and "llvm:0, cpu" in done.stderr
+
+
+def test_bench_checks_and_times_both_sides():
+    (result,) = json.loads(run_gingham("bench", " MLP", "--device", "llvm", "--json").stdout)[
+        "results"
+    ]
+    assert result["workload"] == "mlp" and result["is_right"]
+    assert result["speedup"] == result["eager"]["step_ms"] / result["timing"]["step_ms"]
+    assert result["timing"]["threads"] == result["eager"]["threads"]
+    assert result["timing"]["fallbacks"] == {}
+
+
+def test_wrong_numbers_have_no_time_and_fail_the_command(monkeypatch):
+    wrong = Result("mlp", "llvm:0", False, {"loss": 0.5})
+    monkeypatch.setattr("gingham.cli.bench.run_contest", lambda *_: wrong)
+    done = invoke("bench", "mlp")
+    assert done.exit_code == 1 and "WRONG: loss 0.5" in done.stdout

@@ -1,0 +1,234 @@
+"""A failed step damages nothing, and no misuse takes the process down."""
+
+import copy
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, run_code
+from torch import nn
+
+import gingham
+
+GOOD, BAD = [0, 1, 2, 1], [0, 1, 12, 1]
+
+
+def train(model, optimizer, labels):
+    where = model[0].weight.device
+    optimizer.zero_grad()
+    images = torch.linspace(-1, 1, 20).view(4, 5).to(where)
+    loss = F.cross_entropy(model(images), torch.tensor(labels).to(where))
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def make_model():
+    return nn.Sequential(nn.Linear(5, 16), nn.Tanh(), nn.Linear(16, 3))
+
+
+def snapshot(model):
+    return [weight.detach().cpu().clone() for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("good_steps", [0, 2])
+def test_a_bad_label_raises_and_training_goes_on_as_in_stock_pytorch(device, good_steps):
+    initial, results = make_model(), []
+    for where in (device, "cpu"):
+        model = copy.deepcopy(initial).to(where)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
+        for _ in range(good_steps):
+            train(model, optimizer, GOOD)
+        before = snapshot(model)
+        with pytest.raises(IndexError, match="Target 12 is out of bounds"):
+            train(model, optimizer, BAD)
+        assert all(map(torch.equal, before, snapshot(model)))
+        for _ in range(2):
+            train(model, optimizer, GOOD)
+        results.append(snapshot(model))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.AdamW, torch.optim.Adadelta])
+def test_a_bad_first_step_leaves_a_usable_optimizer(device, make):
+    model = make_model().to(device)
+    optimizer, before = make(model.parameters(), lr=0.05), snapshot(model)
+    with pytest.raises(IndexError):
+        train(model, optimizer, [0, -1, 0, 0])
+    assert all(map(torch.equal, before, snapshot(model)))
+    losses = [train(model, optimizer, GOOD) for _ in range(5)]
+    assert losses[-1] < losses[0]
+
+
+def test_what_came_before_a_failure_happens_and_what_depends_on_it_raises(device):
+    table, count = torch.randn(4, 3).to(device), torch.zeros(2).to(device)
+    count += 1
+    earlier = table * 2
+    failed = table[torch.tensor([7]).to(device)]
+    dependent, independent = failed + 1, torch.ones(3, device=device) * 4
+    table.gather(0, torch.tensor([[9]]).to(device))
+    count += 10
+    with pytest.raises(IndexError, match="index 7 is out of bounds"):
+        count.cpu()
+    assert_same(
+        [count, earlier, independent], [torch.ones(2), table.cpu() * 2, torch.full((3,), 4.0)]
+    )
+    for use in (failed.cpu, dependent.tolist, dependent.sum, dependent.sort):
+        with pytest.raises(gingham.GinghamError, match="has no value"):
+            use()
+
+
+def test_a_failed_write_changes_nothing(device):
+    x = torch.arange(6.0).to(device)
+    x[torch.tensor([0, 6]).to(device)] = torch.tensor(9.0).to(device)
+    with pytest.raises(IndexError):
+        x.cpu()
+    assert x.tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_running_out_of_memory_raises_and_the_device_lives_on(device):
+    x = torch.ones(5).to(device)
+    huge = torch.ones(1 << 55, device=device)
+    with pytest.raises(torch.OutOfMemoryError, match="MiB"):
+        huge[:3].cpu()
+    assert (x + 1).sum().item() == 10
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: x + x[:, :3],
+        lambda x: x @ x,
+        lambda x: x.long() @ x.t(),
+        lambda x: x.long().add_(0.5),
+        lambda x: x[0].add_(x),
+        lambda x: x.sum(2),
+        lambda x: x[:1].expand(3, 4).add_(1),
+        lambda x: x.view(-1)[1:].add_(x.view(-1)[:-1]),
+        lambda x: F.conv2d(x[None, None], x.new_ones(2, 3, 2, 2)),
+        lambda x: F.max_pool2d(x[None], 5),
+        lambda x: F.cross_entropy(x, x[0].long()),
+        lambda x: F.linear(x, x.t()),
+        lambda x: x.new_empty(-1),
+        lambda x: x.as_strided((9, 9), (9, 1)),
+        lambda x: x.byte().fill_(300).cpu(),
+    ],
+)
+def test_bad_arguments_raise_what_pytorch_raises(device, misuse):
+    with pytest.raises((RuntimeError, IndexError, ValueError)) as stock:
+        misuse(torch.ones(3, 4))
+    with pytest.raises(stock.type):
+        misuse(torch.ones(3, 4).to(device))
+    assert not gingham.stats().fallbacks
+
+
+def test_other_devices_are_refused(device):
+    x = torch.ones(3).to(device)
+    for mix in (torch.add, torch.atan2, lambda a, b: b.add_(a), lambda a, b: torch.cat([a, b])):
+        with pytest.raises(RuntimeError, match="same device"):
+            mix(x, torch.ones(3))
+    for elsewhere in (lambda: torch.ones(3, device="gingham:1"), lambda: x.to("gingham:1")):
+        with pytest.raises(RuntimeError, match="there is no gingham:1"):
+            elsewhere()
+    assert (x * torch.tensor(2.0)).tolist() == [2, 2, 2]
+
+
+def interrupt(*_):
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("moment", ["forward", "backward", "update", "launch"])
+def test_ctrl_c_leaves_the_weights_alone_or_lets_the_step_end(device, monkeypatch, moment):
+    model = make_model()
+    reference, model = copy.deepcopy(model), model.to(device)
+    before = snapshot(model)
+    train(reference, torch.optim.SGD(reference.parameters(), 0.1), GOOD)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+    handler = signal.getsignal(signal.SIGINT)
+
+    def after_interrupting(owner, name):
+        stock = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: (stock(*a, **k), interrupt())[0])
+
+    if moment == "forward":
+        model[1].register_forward_hook(interrupt)
+    elif moment == "backward":
+        model[2].weight.register_hook(interrupt)
+    elif moment == "update":
+        after_interrupting(torch.Tensor, "add_")
+    else:
+        after_interrupting(torch.gingham.backend.engine.driver.team, "run")
+    with pytest.raises(KeyboardInterrupt):
+        train(model, optimizer, GOOD)
+    monkeypatch.undo()
+    assert_same(
+        snapshot(model), before if moment in ("forward", "backward") else snapshot(reference)
+    )
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_ctrl_c_still_works_after_an_optimizer_raised(device):
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(ZeroDivisionError):
+        torch.optim.SGD(make_model().parameters()).step(lambda: 1 / 0)
+    with pytest.raises(KeyboardInterrupt):
+        interrupt()
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_storm_of_real_interrupts_never_splits_a_step():
+    run_code("""
+        import random, signal, threading, torch, gingham
+        device = gingham.device("llvm:0")
+        weights = [torch.zeros(40, 40, device=device, requires_grad=True) for _ in range(6)]
+        optimizer = torch.optim.SGD(weights, lr=1, foreach=False)
+
+        def step():
+            optimizer.zero_grad()
+            sum(weight.sum() for weight in weights).backward()
+            optimizer.step()
+
+        step()
+        for _ in range(60):
+            try:
+                threading.Timer(random.uniform(0.001, 0.02), signal.raise_signal, [2]).start()
+                for _ in range(2000):
+                    step()
+            except KeyboardInterrupt:
+                torch.set_grad_enabled(True)
+            assert len({x for weight in weights for x in weight.flatten().tolist()}) == 1
+    """)
+
+
+def test_what_crashes_a_bare_python_device_works_or_raises():
+    run_code("""
+        import copy, io, pickle, pytest, torch, gingham
+        torch.ones(2, requires_grad=True).sum().backward()
+        device = gingham.device("llvm:0")
+        x = torch.arange(6.0, device=device).requires_grad_()
+
+        y = x * 2
+        y.register_hook(lambda grad: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            y.sum().backward()
+        x.square().sum().backward()
+        assert x.grad.tolist() == [0, 2, 4, 6, 8, 10]
+
+        assert copy.deepcopy(x).tolist() == pickle.loads(pickle.dumps(x)).tolist() == x.tolist()
+        assert torch.fft.irfft(torch.fft.rfft(x)).round().tolist() == x.tolist()
+
+        storage = torch.UntypedStorage(8, device="gingham").fill_(3)
+        storage[1] = 4
+        assert storage.resize_(12).tolist()[:3] == [3, 4, 3] and storage.new().nbytes() == 0
+        assert storage[1:3].tolist() == [4, 3] and repr(storage)
+        for attempt in (storage.share_memory_, storage.pin_memory, x.detach().__dlpack__, x.to_sparse):
+            try:
+                attempt()
+            except (RuntimeError, TypeError, BufferError, ValueError):
+                pass
+
+        data = torch.utils.data.TensorDataset(torch.arange(4.0))
+        assert len(list(torch.utils.data.DataLoader(data, pin_memory=True, num_workers=1))) == 4
+        assert x.to("cpu", non_blocking=True).tolist() == x.tolist()
+    """)
