@@ -71,16 +71,18 @@ def _contender(workload: str, device: str, cache: str) -> Iterator[Ask]:
 
 
 def run_contest(workload: str, device: str) -> Result:
-    with tempfile.TemporaryDirectory(prefix="gingham-bench-") as cache:
-        with _contender(workload, device, cache) as ours:
-            cold = ours("step")
-            with _contender(workload, device, cache) as again:
-                warm, check = again("step"), again("check")
-            errors = {name: e if math.isfinite(e) else None for name, e in check["errors"].items()}
-            if not check["is_right"]:
-                return Result(workload, device, False, errors)
-            with _contender(workload, EAGER, cache) as eager:
-                timing, stock = _take_turns([(ours, cold), (eager, eager("step"))])
+    with (
+        tempfile.TemporaryDirectory(prefix="gingham-bench-") as cache,
+        _contender(workload, device, cache) as ours,
+    ):
+        cold = ours("step")
+        with _contender(workload, device, cache) as again:
+            warm, check = again("step"), again("check")
+        errors = {name: e if math.isfinite(e) else None for name, e in check["errors"].items()}
+        if not check["is_right"]:
+            return Result(workload, device, False, errors)
+        with _contender(workload, EAGER, cache) as eager:
+            timing, stock = _take_turns([(ours, cold), (eager, eager("step"))])
     speedup = stock.step_ms / timing.step_ms
     return Result(workload, device, True, errors, speedup, warm, timing, stock)
 

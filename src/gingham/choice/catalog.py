@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 
@@ -55,7 +55,7 @@ def _native_cpu(driver: str, problem: str | None) -> DeviceInfo:
 
 def _native_gpus(torch: ModuleType, driver: str) -> Iterator[DeviceInfo]:
     for kind in ("cuda", "xpu"):
-        module = getattr(torch, kind, None)
+        module: Any = getattr(torch, kind, None)
         for index in range(module.device_count() if module and module.is_available() else 0):
             card = module.get_device_properties(index)
             yield DeviceInfo(

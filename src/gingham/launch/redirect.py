@@ -105,12 +105,12 @@ def _redirect_loading(translate: Translate, target: torch.device) -> None:
 def _redirect_generators(translate: Translate) -> None:
     stock: Any = torch.Generator
 
-    class AnyGenerator(type):
+    class AnyGenerator(type(stock)):  # type: ignore[misc]
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, stock)
 
-    class Generator(metaclass=AnyGenerator):
+    class Generator(stock, metaclass=AnyGenerator):  # type: ignore[misc]
         def __new__(cls, device: Any = "cpu") -> Any:
             return stock(translate(device))
 
-    torch.Generator = Generator  # type: ignore[assignment, misc]
+    torch.Generator = Generator  # type: ignore[misc]

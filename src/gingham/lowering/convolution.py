@@ -114,7 +114,7 @@ class _Convolution:
         return compute(shape, pixel), bordered.interior()
 
     def _weight_by_phase(self, phased: "list[_Phases]") -> Value:
-        """As (filter, *taps of a phase, *phases, channel), with zeros for taps that do not exist."""
+        """As (filter, *taps of a phase, *phases, channel), with zeros for absent taps."""
         rank = len(phased)
 
         def tap(position: Shape) -> Expr:

@@ -1,6 +1,7 @@
 """Joining tensors, and reading or writing them at indices held in data."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
@@ -129,8 +130,8 @@ def _scatter_along(x: Value, dim: int, indices: Value, source: Operand, add: boo
     return Outcome([scatter(x, elements, target, add)], failed=failed)
 
 
-scatter_set = lowering("scatter.src scatter.value")(lambda *args: _scatter_along(*args, add=False))
-scatter_add = lowering("scatter_add")(lambda *args: _scatter_along(*args, add=True))
+scatter_set = lowering("scatter.src scatter.value")(partial(_scatter_along, add=False))
+scatter_add = lowering("scatter_add")(partial(_scatter_along, add=True))
 
 
 class _Advanced:

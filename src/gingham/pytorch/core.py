@@ -36,7 +36,7 @@ class Engine:
         # By description: the signature, or why the op has none.
         self.signatures: dict[tuple[object, ...], Signature | str] = {}
         # Storages from `torch.empty`, which get memory when they are first written.
-        self.blanks: weakref.WeakSet[Payload] = weakref.WeakSet()
+        self.blanks: set[weakref.ref[Payload]] = set()
         self.tape: list[Entry] = []
         self.uploaded_bytes = 0
         self.backward_depth = 0

@@ -14,8 +14,10 @@ from gingham.pytorch.payload import DEVICE_NAME, is_ours, payload_of, set_view
 from gingham.runtime.journal import Detail
 
 # Ops that take some tensors from the CPU on every device: indices, lengths and lists of numbers.
-_HOST_OPERAND_OPS = ("aten.index.", "aten.index_put", "aten._index_put", "aten._foreach_addc")
-_HOST_OPERAND_OPS += ("aten._pack_padded", "aten._ctc_loss")
+_HOST_OPERAND_OPS = (
+    *("aten.index.", "aten.index_put", "aten._index_put", "aten._foreach_addc"),
+    *("aten._pack_padded", "aten._ctc_loss"),
+)
 
 
 def takes_host_indices(op: Any) -> bool:

@@ -122,6 +122,6 @@ def _ops_with_composite_and_cpu_kernels() -> Iterator[str]:
     """A composite kernel would win over the fallback, and split the op into several."""
     for full_name in private.all_op_names():
         has = functools.partial(private.has_kernel, full_name)
-        if full_name.startswith("aten::") and has("CPU") and any(map(has, _COMPOSITE_KEYS)):
-            if not has("CompositeImplicitAutograd"):
-                yield full_name.removeprefix("aten::")
+        is_claimable = has("CPU") and not has("CompositeImplicitAutograd")
+        if full_name.startswith("aten::") and is_claimable and any(map(has, _COMPOSITE_KEYS)):
+            yield full_name.removeprefix("aten::")

@@ -88,7 +88,8 @@ class DeviceModule(types.ModuleType):
         with engine.lock:
             engine.flush("memory is measured")
             pool = engine.pool
-            promised = sum(p.nbytes for p in list(engine.blanks) if p.allocation is None)
+            blanks = [reference() for reference in list(engine.blanks)]
+            promised = sum(p.nbytes for p in blanks if p and p.allocation is None)
             current, reserved = pool.in_use + promised, pool.reserved + promised
             pool.peak = max(pool.peak, current)
         return {

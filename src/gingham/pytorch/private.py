@@ -59,7 +59,7 @@ def is_transforming() -> bool:
     return bool(_C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: Any) -> bool:
     return not (tensor.is_quantized or tensor.is_nested or tensor._python_dispatch)
 
 

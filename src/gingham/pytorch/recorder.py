@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gingham.lowering.registry import UnsupportedError
+from gingham.pytorch import interrupts
 from gingham.pytorch.backend import Backend, mixed_devices
 from gingham.pytorch.core import Engine, require_contents
 from gingham.pytorch.cuts import LOOP_OPS, cut_before_op
@@ -47,7 +48,9 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
             signature = engine.signatures.get(description) or _learn(engine, description)
             if isinstance(signature, str):
                 return fall_back(backend, op.overload, args, kwargs, signature)
-            if engine.tape_has_backward or len(engine.tape) >= LOOP_OPS:
+            if not engine.tape:
+                interrupts.watch()
+            elif engine.tape_has_backward or len(engine.tape) >= LOOP_OPS:
                 cut_before_op(engine, signature, args)
             obstacle = None
             if [payload.dtype for payload in payloads] != signature.operand_dtypes:

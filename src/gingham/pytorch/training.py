@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,22 +18,22 @@ from gingham.pytorch.backend import Backend
 class Guard(private.DeviceGuard):  # type: ignore[misc]
     """C++ calls `type_` for every op under autograd, where an exception aborts the process.
 
-    Outside a backward pass it is a builtin, since Ctrl-C can strike any Python code. Inside one,
-    Ctrl-C is held, but a hook's error may be set during the call and has to be put aside.
+    During a backward pass it does so even while a hook's error is set, which must be put aside.
     """
+
+    type_: Any = interrupts.WATCHED_GUARD_METHOD
 
     def __init__(self) -> None:
         super().__init__()
         self.errors: list[BaseException] = []
         self._raise_if_set = ctypes.pythonapi.PyErr_Occurred
-        self._builtin = itertools.repeat(private.DEVICE_TYPE).__next__
-        self.expect_errors(False)
+        # With an error set, an attribute is found only if the class and the instance both have it.
+        self.__dict__["type_"] = self._type_despite_errors
 
     def expect_errors(self, expected: bool) -> None:
-        # With an error set, an attribute is found only if the class and the instance both have it.
-        vars(self)["type_"] = functools.partial(Guard.type_, self) if expected else self._builtin
+        Guard.type_ = None if expected else interrupts.WATCHED_GUARD_METHOD
 
-    def type_(self) -> Any:
+    def _type_despite_errors(self) -> Any:
         try:
             self._raise_if_set()
         except BaseException as error:
@@ -43,6 +42,7 @@ class Guard(private.DeviceGuard):  # type: ignore[misc]
 
 
 def watch_training(backend: Backend, guard: Guard) -> None:
+    interrupts.watch()
     private.wrap_backward(functools.partial(_guarded_backward, backend, guard))
 
     # The hooks' caller is the wrapper around `step`: Ctrl-C lets the whole step end.

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,8 +76,8 @@ class Transfers:
         tensor, payload = self._backend.storages.tensor(shape, None, dtype, nbytes)
         if tensor.stride() != tuple(strides):
             set_view(tensor, tensor.untyped_storage(), 0, shape, strides)
-        with self._backend.engine.lock:
-            self._backend.engine.blanks.add(payload)
+        blanks = self._backend.engine.blanks
+        blanks.add(weakref.ref(payload, blanks.discard))
         return tensor
 
     def resize(self, tensor: Tensor, shape: Sequence[int], memory_format: Any = None) -> Tensor:

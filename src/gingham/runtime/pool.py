@@ -1,5 +1,6 @@
 """Keeps freed memory for the next step, which asks for the same sizes again."""
 
+import weakref
 from collections import deque
 
 from gingham.targets.driver import Bytes, Driver, Memory
@@ -14,29 +15,20 @@ SMALLEST_BLOCK = 256
 class Allocation:
     """A storage's memory. It goes back to the pool when the last reference to it goes."""
 
-    __slots__ = ("_freed", "is_pooled", "memory", "nbytes")
+    __slots__ = ("__weakref__", "memory")
 
-    def __init__(
-        self,
-        memory: Memory,
-        nbytes: int,
-        is_pooled: bool,
-        freed: "deque[tuple[Memory | None, int]]",
-    ) -> None:
+    def __init__(self, memory: Memory) -> None:
         self.memory = memory
-        self.nbytes = nbytes
-        self.is_pooled = is_pooled
-        self._freed = freed
-
-    def __del__(self) -> None:
-        # This can run on any thread, in the middle of any pool method, so it only leaves a note.
-        self._freed.append((self.memory if self.is_pooled else None, self.nbytes))
 
 
 class Pool:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._freed: deque[tuple[Memory | None, int]] = deque()
+        # For each allocation: its size, and its block if that is the pool's to keep.
+        self._lent: dict[weakref.ref[Allocation], tuple[Memory | None, int]] = {}
+        # An allocation dies on any thread, at any moment. So its end is only noted here, and by
+        # a builtin, since Python code run for a dying object would swallow a Ctrl-C.
+        self._freed: deque[weakref.ref[Allocation]] = deque()
         # By block size, least recently freed first.
         self._idle: dict[int, list[Memory]] = {}
         self._idle_bytes = 0
@@ -101,11 +93,14 @@ class Pool:
             self.peak = self._in_use
         if self._in_use > self._high_water:
             self._high_water = self._in_use
-        return Allocation(memory, nbytes, is_pooled, self._freed)
+        allocation = Allocation(memory)
+        reference = weakref.ref(allocation, self._freed.append)
+        self._lent[reference] = (memory if is_pooled else None, nbytes)
+        return allocation
 
     def _collect(self) -> None:
         while self._freed:
-            memory, nbytes = self._freed.popleft()
+            memory, nbytes = self._lent.pop(self._freed.popleft())
             self._in_use -= nbytes
             if memory is not None:
                 blocks = self._idle[memory.nbytes] = self._idle.pop(memory.nbytes, [])

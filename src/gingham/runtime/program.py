@@ -95,7 +95,7 @@ class Program:
             launch.kernel,
             tuple(map(bound, launch.arguments)),
             ix.evaluate(launch.tasks, self._sizes),
-            flag and launch.arguments.index(flag),
+            launch.arguments.index(flag) if flag else None,
         )
 
     def run(
