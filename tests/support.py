@@ -6,7 +6,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -69,12 +68,6 @@ def check(device, function, *inputs, differentiate=True, lowered=True):
         if torch.is_tensor(theirs):
             assert significant_strides(ours) == significant_strides(theirs)
     assert (gingham.stats().fallbacks == before) is lowered
-
-
-def need(condition, what):
-    """Skip without a tool, except in CI, which must have them all."""
-    if not condition:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 def run_python(*arguments, check=True, cwd=None, **variables):

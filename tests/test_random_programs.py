@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import significant_strides
+from support import moved, significant_strides
 
 import gingham
 
@@ -116,7 +116,7 @@ def write_program(seed):
             else some_op(rng, tensors[first])
         )
         step = (op, first, second, rng.randrange(len(tensors) + 2), rng.random() < 0.05)
-        trial = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in tensors]
+        trial = [moved(x, "cpu") for x in tensors]
         try:
             if op(trial[first], trial[second]).numel() <= 20_000:
                 apply_step(tensors, *step)
@@ -145,6 +145,7 @@ def test_random_program(device, seed):
                 assert growth
                 with pytest.raises((RuntimeError, IndexError)):
                     apply_step(found, *step)
+                    torch.gingham.synchronize()
                 return
             if max(x.numel() for x in wanted) > 2_000_000:
                 return

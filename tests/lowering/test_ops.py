@@ -30,6 +30,13 @@ NUMBERS = {
     "casts": lambda x: ((x * 9).long(), x.double(), x.bool(), (x * 9).to(torch.int8).float()),
     "joins": lambda x: (torch.cat([x, x * 2], -1), torch.stack([x, x], 1), x.flip(0)),
     "pad and repeat": lambda x: (F.pad(x, (1, 2), value=3.0), x.repeat(2, *[1] * x.dim())),
+    "triangles": lambda x: (
+        x.tril(),
+        x.triu(2),
+        x.tril(-1),
+        (x / 0).isneginf(),
+        (x / 0).isposinf(),
+    ),
     "masks": lambda x: (x.masked_fill(x > 0, -2.0), torch.where(x > 0, x, 0.5)),
 }
 LAYOUTS = {

@@ -86,6 +86,16 @@ def test_maps(tuned, shape):
     check(tuned, function, torch.randn(shape), torch.randn(shape[-1:]))
 
 
+def test_strides_of_a_power_of_two(tuned):
+    check(tuned, F.linear, torch.randn(70, 256), torch.randn(128, 256))
+    check(tuned, lambda a, b: a.t() @ b, torch.randn(700, 256)[:, 1:], torch.randn(700, 300))
+
+
+def test_a_large_filter_on_a_small_image(tuned):
+    image, weight = torch.randn(6, 256, 3, 3), torch.randn(256, 256, 3, 3)
+    check(tuned, lambda *x: F.conv2d(*x, padding=1), image, weight)
+
+
 def test_symbolic_sizes(tuned):
     for rows, depth, columns in (
         (9, 20, 7),

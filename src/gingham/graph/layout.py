@@ -9,23 +9,24 @@ from dataclasses import replace
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
+from gingham.graph.costs import (
+    COPY_COST,
+    STRIDED_COST,
+    is_strided,
+    known_addresses,
+    lane_waste,
+    outermost_first,
+    run_length,
+)
 from gingham.graph.expr import Expr
 from gingham.graph.index import Atom, Axis, Index, Shape
 from gingham.graph.kernel import Kernel, Store, axes_in, points
 from gingham.graph.limits import Limits
+from gingham.graph.orientation import orient
 from gingham.graph.placement import Array
 
-# Costs per element, in multiply-adds of a contraction's inner loop, which does 16 to 32 a cycle.
-COPY_COST = 8
-TRANSPOSE_COST = 16
-STRIDED_COST = 40
-# The slowdown of a contraction whose broadcast factor jumps to a new page at every step.
-PAGE_JUMP_PENALTY = 1.25
-PAGE_JUMP_ELEMENTS = 512
 # A reader overrules the layout of a temporary if it does this many times the work of its writer.
 OVERRULE_RATIO = 2
-
-_Access = tuple[Array, Shape]
 
 
 def choose_layouts(kernels: list[Kernel], limits: Limits) -> list[Kernel]:
@@ -39,7 +40,7 @@ def choose_layouts(kernels: list[Kernel], limits: Limits) -> list[Kernel]:
 def _order_and_spread(kernel: Kernel, limits: Limits, insist: bool) -> Kernel:
     """Order the loops by the layouts known so far, and give that order to the other arrays."""
     accesses = kernel.reads() + kernel.writes()
-    known = _addresses(accesses)
+    known = known_addresses(accesses)
     ordered = _order_loops(kernel, known, limits)
     informed = any(len(ix.axes_of(address)) > 1 for _, address in known)
     if insist or informed or (ordered.reduction and ordered.reduction.is_contraction):
@@ -47,10 +48,6 @@ def _order_and_spread(kernel: Kernel, limits: Limits, insist: bool) -> Kernel:
             if array.strides is None:
                 _follow_loops(array, indices, ordered)
     return ordered
-
-
-def _addresses(accesses: list[_Access]) -> list[tuple[Array, Index]]:
-    return [(a, a.address(indices)) for a, indices in accesses if a.strides is not None]
 
 
 def _follow_loops(array: Array, indices: Shape, kernel: Kernel) -> None:
@@ -79,109 +76,28 @@ def _favour_heavy_readers(kernels: list[Kernel], free: set[Array]) -> None:
             _follow_loops(array, indices, kernel)
 
 
-def _distance(address: Index, axis: Axis) -> int | None:
-    stride = ix.stride_along(address, axis)
-    return None if stride is None else abs(ix.hint(stride))
-
-
-def _is_strided(address: Index, axis: Axis) -> bool:
-    return ix.stride_along(address, axis) not in (0, 1)
-
-
-def _lane_waste(extent: int, lanes: int) -> float:
-    return -(-extent // lanes) * lanes / extent
-
-
-def _outermost_first(axes: tuple[Axis, ...], known: list[tuple[Array, Index]]) -> list[Axis]:
-    """Sort by the strides of the largest arrays; what they leave open keeps its order."""
-    addresses = [address for _, address in sorted(known, key=lambda k: -ix.hint(k[0].buffer.numel))]
-    distances = {axis: [_distance(address, axis) for address in addresses] for axis in axes}
-
-    def belongs_outside(axis: Axis, other: Axis) -> bool:
-        for mine, theirs in zip(distances[axis], distances[other], strict=True):
-            if mine and theirs and mine != theirs:
-                return mine > theirs
-        return False
-
-    order: list[Axis] = []
-    for axis in axes:
-        inner = (place for place, other in enumerate(order) if belongs_outside(axis, other))
-        order.insert(next(inner, len(order)), axis)
-    return order
-
-
-def _run_length(axis: Axis, axes: list[Axis], addresses: list[Index]) -> int:
-    """The extent of `axis` once the axes that continue it in every address have merged with it."""
-    run = ix.hint(axis.extent)
-    for outer in reversed(axes):
-        pairs = [(_distance(address, axis), _distance(address, outer)) for address in addresses]
-        if outer != axis and all(s is not None and s * run == t for s, t in pairs):
-            run *= ix.hint(outer.extent)
-    return run
-
-
 def _order_loops(kernel: Kernel, known: list[tuple[Array, Index]], limits: Limits) -> Kernel:
-    axes = _outermost_first(kernel.axes, known)
+    axes = outermost_first(kernel.axes, known)
     if kernel.reduction:
-        reduced = tuple(_outermost_first(kernel.reduction.axes, known))
+        reduced = tuple(outermost_first(kernel.reduction.axes, known))
         kernel = replace(kernel, reduction=replace(kernel.reduction, axes=reduced))
     if kernel.reduction and kernel.reduction.is_contraction:
-        if oriented := _orient_contraction(kernel, axes, limits):
+        if oriented := orient(replace(kernel, axes=tuple(axes)), limits):
             return oriented
         kernel = replace(kernel, reduction=replace(kernel.reduction, is_contraction=False))
     addresses = [address for _, address in known]
+    # What a reduction loads, it loads at every step.
+    reduced = frozenset(kernel.reduction.axes if kernel.reduction else ())
+    repeats = [ix.hint(points(reduced & ix.axes_of(address))) for address in addresses]
 
     def cost(axis: Axis) -> float:
-        strided = sum(_is_strided(address, axis) for address in addresses)
-        waste = _lane_waste(_run_length(axis, axes, addresses), limits.lanes)
-        return (len(addresses) + 1) * COPY_COST * waste + strided * STRIDED_COST
+        strided = sum(n for n, a in zip(repeats, addresses, strict=True) if is_strided(a, axis))
+        waste = lane_waste(run_length(axis, axes, addresses), limits.lanes)
+        return (sum(repeats) + 1) * COPY_COST * waste + strided * STRIDED_COST
 
     if axes:
         axes.sort(key=min(reversed(axes), key=cost).__eq__)
     return replace(kernel, axes=tuple(axes))
-
-
-def _orient_contraction(kernel: Kernel, axes: list[Axis], limits: Limits) -> Kernel | None:
-    """Pick the column axis: the factor that has it is packed, the other is read where it lies.
-
-    None if there is no reuse to tile for, as in a matrix-vector product.
-    """
-    assert kernel.reduction
-    reduction = kernel.reduction
-    epilogue = [address for _, address in _addresses(kernel.epilogue_accesses())]
-    outputs, depth = ix.hint(points(axes)), ix.hint(points(reduction.axes))
-    options = []
-    for broadcast, packed in (reduction.body.args, reduction.body.args[::-1]):
-        streamed, copied = _address_or_dense(broadcast), _address_or_dense(packed)
-        rows = [axis for axis in axes if axis not in ix.axes_of(copied)]
-        if not rows or not ix.is_affine(streamed):
-            continue
-        steps = [_distance(streamed, axis) or 0 for axis in reduction.axes]
-        slowdown = PAGE_JUMP_PENALTY if min(steps) >= PAGE_JUMP_ELEMENTS else 1
-        for column in reversed(axes):
-            if column in rows or column in ix.axes_of(streamed):
-                continue
-            if not _is_strided(copied, column):
-                packing = COPY_COST
-            elif ix.stride_along(copied, reduction.axes[-1]) == 1:
-                packing = TRANSPOSE_COST
-            else:
-                packing = STRIDED_COST
-            width = _run_length(column, axes, [streamed, copied, *epilogue])
-            cost = outputs * depth * slowdown * _lane_waste(width, limits.lanes)
-            cost += outputs / ix.hint(points(rows)) * depth * packing
-            cost += outputs * STRIDED_COST * sum(_is_strided(a, column) for a in epilogue)
-            options.append((cost, column, broadcast * packed, streamed))
-    if not options:
-        return None
-    _, column, body, streamed = min(options, key=lambda option: option[0])
-    order = sorted(axes, key=lambda axis: (axis not in ix.axes_of(streamed), axis == column))
-    return replace(kernel, axes=tuple(order), reduction=replace(reduction, body=body))
-
-
-def _address_or_dense(load: Expr) -> Index:
-    array, indices = load.attr
-    return ix.recombine(ix.dot(indices, array.strides or ix.dense_strides(array.shape)))
 
 
 def _flatten(kernel: Kernel) -> Kernel:

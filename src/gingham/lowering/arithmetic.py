@@ -52,6 +52,8 @@ log1p = _unary("log1p", op.log1p)
 erf = _unary("erf", op.erf)
 floor, ceil, trunc, nearest = map(_rounding, ("floor", "ceil", "trunc", "round"))
 is_nan = pointwise("isnan")(Expr.is_nan)
+is_negative_infinity = pointwise("isneginf", types="float")(lambda x: x.eq(-math.inf))
+is_positive_infinity = pointwise("isposinf", types="float")(lambda x: x.eq(math.inf))
 
 equal = _binary("eq", Expr.eq)
 not_equal = _binary("ne", Expr.ne)

@@ -11,7 +11,7 @@ from gingham.graph.index import Index, Shape
 from gingham.graph.values import Value, compute, full, lookup, scatter
 from gingham.lowering import operands as op
 from gingham.lowering.operands import Operand, apply, replaced
-from gingham.lowering.registry import Outcome, lowering, require
+from gingham.lowering.registry import Lowering, Outcome, lowering, require
 from gingham.lowering.strides import Ints, View, channels_last_if, like_first, packed
 
 
@@ -45,6 +45,23 @@ def flip(x: Value, dims: Sequence[int]) -> Value:
     return compute(
         x.shape, lambda at: x[[x.shape[d] - 1 - i if d in flipped else i for d, i in enumerate(at)]]
     )
+
+
+def _triangle(name: str, sign: int) -> Lowering:
+    @lowering(name)
+    def triangle(x: Value, diagonal: Index) -> Value:
+        require(x.rank >= 2, "fewer than two dimensions")
+
+        def element(position: Shape) -> Expr:
+            above = position[-1] - position[-2] - diagonal
+            return select(ex.from_index(above * sign) >= 0, x[position], 0)
+
+        return compute(x.shape, element)
+
+    return triangle
+
+
+upper_triangle, lower_triangle = _triangle("triu", 1), _triangle("tril", -1)
 
 
 def _any_outside(indices: Value, size: Index, from_end: bool = False) -> Value:

@@ -137,3 +137,9 @@ class Segments:
         outer, run = builder.divmod(segment, builder.size(self._runs))
         span = block_span(builder, run, self.length, self.inner.extent)
         return unflatten(builder, outer, self._outer), span
+
+    def length_of(self, builder: Builder, segment: Int) -> Int:
+        if self.inner.extent % self.length == 0:
+            return self.length
+        run = self.open(builder, segment)[1]
+        return builder.sub(run.stop, run.start)

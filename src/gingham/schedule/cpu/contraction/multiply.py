@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gingham.loops.builder import Int, constant_of
-from gingham.loops.ir import Reg, Variable
+from gingham.loops.ir import Memory, Reg, Variable
 from gingham.loops.point import Point
-from gingham.schedule.cpu.contraction.packing import Panels
+from gingham.schedule.cpu.contraction.packing import Panels, Strip
 from gingham.schedule.cpu.contraction.prefetch import EpilogueStreams, next_strip
 from gingham.schedule.cpu.contraction.task import Task
 from gingham.schedule.cpu.nest import Span, sweep
@@ -40,6 +40,7 @@ class Multiplier:
     def __init__(self, task: Task) -> None:
         self._task, self._builder, self._tiling = task, task.builder, task.tiling
         self._panels = Panels(task)
+        self._strip = Strip(task, self._panels) if task.tiling.packs_strips else None
         self._epilogue_streams = EpilogueStreams(task)
         rows = task.tiling.tile_rows if task.tiling.is_one_block else task.tiling.block_rows
         self._totals = task.builder.local(task.dtype, rows * task.tiling.block_columns)
@@ -61,6 +62,9 @@ class Multiplier:
     def _multiply(self, block: _Block) -> None:
         builder, rows = self._builder, self._task.rows
         for top in builder.loop(rows.start, rows.stop, self._tiling.tile_rows):
+            if self._strip:
+                upcoming = self._task.row_start(builder.add(top, 2 * self._tiling.tile_rows - 1))
+                self._strip.pack(block.segments, self._row_starts(top), upcoming)
             for left, vectors in self._each_panel():
                 tile = _Tile(top, left, vectors)
                 self._keep(block, tile, self._accumulate(block, tile))
@@ -69,6 +73,10 @@ class Multiplier:
             else:
                 with builder.when(block.is_last):
                     self._epilogue(top)
+
+    def _row_starts(self, top: Reg) -> list[Reg]:
+        rows = (self._builder.add(top, row) for row in range(self._tiling.tile_rows))
+        return list(map(self._task.row_start, rows))
 
     def _each_panel(self) -> Iterator[tuple[Reg, int]]:
         """The first column of each panel, and how many of its vectors hold any."""
@@ -84,40 +92,39 @@ class Multiplier:
     def _accumulate(self, block: _Block, tile: _Tile) -> _Accumulators:
         builder, task, tiling = self._builder, self._task, self._tiling
         zero = builder.const(0, task.dtype, tiling.lanes)
-        starts = [task.row_start(builder.add(tile.top, row)) for row in range(tiling.tile_rows)]
         panel = builder.divmod(builder.sub(tile.left, task.columns.start), tiling.panel_columns)[0]
-        upcoming = next_strip(task, tile.top, panel, UNROLL)
+        if self._strip:
+            memory, stride = self._strip.memory, builder.const(tiling.tile_rows)
+            starts, upcoming = list(map(builder.const, range(tiling.tile_rows))), []
+        else:
+            memory = builder.buffer(task.broadcast)
+            stride = builder.size(task.broadcast_stride(tiling.segments.inner))
+            starts, upcoming = self._row_starts(tile.top), next_strip(task, tile.top, panel, UNROLL)
         # A narrow tile has too few accumulators to hide the latency, so its steps take turns.
         sets = [
             [[builder.variable(zero) for _ in range(tile.vectors)] for _ in starts]
             for _ in range(2 if 2 * tile.vectors <= tiling.tile_vectors else 1)
         ]
-        stride = builder.size(task.broadcast_stride(tiling.segments.inner))
-        memory = builder.buffer(task.broadcast)
         for segment in builder.loop(block.segments.start, block.segments.stop):
             local = builder.sub(segment, block.segments.start)
-            offset = builder.load(self._panels.segment_offsets, local)
+            if self._strip:
+                offset = builder.mul(local, tiling.segments.length * tiling.tile_rows)
+            else:
+                offset = builder.load(self._panels.segment_offsets, local)
             packed = self._panels.index(builder.mul(local, tiling.segments.length), tile.left)
-            for first, count in self._turns(tile, self._length(segment)):
+            for first, count in self._turns(tile, tiling.segments.length_of(builder, segment)):
                 moved = builder.mul(first, stride)
                 for start in upcoming:
                     builder.prefetch(memory, builder.add(start, offset, moved))
                 for ahead in range(count):
                     skip = builder.mul(stride, ahead)
                     rows = [builder.add(start, offset, moved, skip) for start in starts]
-                    self._step(rows, packed, first, ahead, sets[ahead % len(sets)])
+                    self._step(memory, rows, packed, first, ahead, sets[ahead % len(sets)])
         for other in sets[1:]:
             for totals, more in zip(sets[0], other, strict=True):
                 for total, addend in zip(totals, more, strict=True):
                     self._add_to(total, builder.read(addend))
         return sets[0]
-
-    def _length(self, segment: Reg) -> Int:
-        segments = self._tiling.segments
-        if segments.inner.extent % segments.length == 0:
-            return segments.length
-        run = segments.open(self._builder, segment)[1]
-        return self._builder.sub(run.stop, run.start)
 
     def _turns(self, tile: _Tile, length: Int) -> Iterator[tuple[Reg, int]]:
         """The first step of each turn of the innermost loop, and how many steps it takes."""
@@ -138,7 +145,13 @@ class Multiplier:
         yield from ((last, 1) for last in builder.loop(whole, length))
 
     def _step(
-        self, rows: list[Reg], packed: Reg, first: Reg, ahead: int, accumulators: _Accumulators
+        self,
+        memory: Memory,
+        rows: list[Reg],
+        packed: Reg,
+        first: Reg,
+        ahead: int,
+        accumulators: _Accumulators,
     ) -> None:
         builder, lanes, width = self._builder, self._tiling.lanes, self._tiling.panel_columns
         moved = builder.mul(first, width)
@@ -148,7 +161,6 @@ class Multiplier:
             )
             for lane in range(0, len(accumulators[0]) * lanes, lanes)
         ]
-        memory = builder.buffer(self._task.broadcast)
         for index, totals in zip(rows, accumulators, strict=True):
             factor = builder.splat(builder.load(memory, index), lanes)
             for vector, total in zip(vectors, totals, strict=True):

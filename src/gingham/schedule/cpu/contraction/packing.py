@@ -1,9 +1,9 @@
-"""Copies a block of the second factor into panels: for each step, a row of whole vectors."""
+"""Copies of the factors in thread-local memory, in the order that tiles read them."""
 
 from dataclasses import replace
 
 from gingham.graph import index as ix
-from gingham.graph.dtypes import int64
+from gingham.graph.dtypes import boolean, int64
 from gingham.graph.index import Axis
 from gingham.loops.ir import Reg
 from gingham.loops.point import Point
@@ -16,6 +16,8 @@ STEPS_AHEAD = 4
 
 
 class Panels:
+    """A block of the second factor: for each panel and step, a row of whole vectors."""
+
     def __init__(self, task: Task) -> None:
         self._task, self._builder, tiling = task, task.builder, task.tiling
         self._lanes, self._width = tiling.lanes, tiling.panel_columns
@@ -38,11 +40,11 @@ class Panels:
     def pack(self, block: Span) -> None:
         builder, task = self._builder, self._task
         moves = sum(task.broadcast_stride(axis) * axis.index for axis in task.steps)
-        transposes = (
-            ix.stride_along(task.packed_address, task.column) != 1
-            and ix.stride_along(task.packed_address, self._inner) == 1
-            and ix.hint(self._inner.extent) >= self._lanes
-        )
+        pack = self._pack_gathering
+        if ix.stride_along(task.packed_address, task.column) == 1:
+            pack = self._pack_rows
+        elif ix.stride_along(task.packed_address, self._inner) == 1:
+            pack = self._pack_transposing if ix.hint(self._inner.extent) >= self._lanes else pack
         for segment in builder.loop(block.start, block.stop):
             outer, run = self._segments.open(builder, segment)
             local = builder.sub(segment, block.start)
@@ -50,26 +52,33 @@ class Panels:
             builder.write(self.segment_offsets, local, offset)
             # The step that position 0 on the inner axis would be.
             origin = builder.sub(builder.mul(local, self._segments.length), run.start)
-            pack = self._pack_transposing if transposes else self._pack_rows
             pack(task.position | outer, run, origin)
 
     def _pack_rows(self, position: Position, run: Span, origin: Reg) -> None:
         builder, task, lanes = self._builder, self._task, self._lanes
         whole = builder.round_down(task.columns.stop, lanes)
-        is_contiguous = ix.stride_along(task.packed_address, task.column) == 1
         for at in builder.loop(run.start, run.stop):
             here, step = position | {self._inner: at}, builder.add(origin, at)
             for column in builder.loop(task.columns.start, whole, lanes):
                 vector = self._load(here | {task.column: column}, task.column, lanes)
                 builder.write(self.memory, self.index(step, column), vector)
-                if is_contiguous:
-                    later = here | {self._inner: builder.add(at, STEPS_AHEAD), task.column: column}
-                    index = Point(builder, later).index(task.packed_address)
-                    builder.prefetch(builder.buffer(task.packed), index)
-            if self._is_ragged:
-                for column in builder.loop(whole, self._padded_end(), lanes):
-                    edge = [self._load(here | lane) for lane in self._clamped_lanes(column)]
-                    builder.write(self.memory, self.index(step, column), builder.vector(edge))
+                later = here | {self._inner: builder.add(at, STEPS_AHEAD), task.column: column}
+                index = Point(builder, later).index(task.packed_address)
+                builder.prefetch(builder.buffer(task.packed), index)
+        if self._is_ragged:
+            self._pack_gathering(position, run, origin, whole)
+
+    def _pack_gathering(
+        self, position: Position, run: Span, origin: Reg, first: Reg | None = None
+    ) -> None:
+        builder = self._builder
+        for column in builder.loop(
+            first or self._task.columns.start, self._padded_end(), self._lanes
+        ):
+            sources = [position | lane for lane in self._clamped_lanes(column)]
+            for at in builder.loop(run.start, run.stop):
+                vector = builder.vector([self._load(here | {self._inner: at}) for here in sources])
+                builder.write(self.memory, self.index(builder.add(origin, at), column), vector)
 
     def _pack_transposing(self, position: Position, run: Span, origin: Reg) -> None:
         builder, lanes, inner = self._builder, self._lanes, self._inner
@@ -99,3 +108,44 @@ class Panels:
     def _load(self, position: Position, along: Axis | None = None, lanes: int = 1) -> Reg:
         point = Point(self._builder, position, along, lanes)
         return self._builder.splat(point.load(self._task.packed, self._task.packed_address), lanes)
+
+
+class Strip:
+    """One tile's rows of the first factor, for when its steps lie too far apart to read in place.
+
+    Strides of a power of two fall into a few cache sets, and longer ones miss the page tables.
+    """
+
+    def __init__(self, task: Task, panels: Panels) -> None:
+        self._task, self._panels, tiling = task, panels, task.tiling
+        steps = tiling.block_segments * tiling.segments.length
+        self.memory = task.builder.local(task.dtype, steps * tiling.tile_rows)
+
+    def pack(self, block: Span, starts: list[Reg], upcoming: Reg) -> None:
+        """`starts` are the rows' addresses at step 0; `upcoming` is that of a later strip."""
+        builder = self._task.builder
+        adjacent = builder.const(True, boolean)
+        for row, start in enumerate(starts[1:], 1):
+            adjacent = builder.op(
+                "and", adjacent, builder.op("eq", builder.sub(start, row), starts[0])
+            )
+        with builder.when(adjacent):
+            self._copy(block, starts[:1], len(starts), upcoming)
+        with builder.when(builder.op("xor", adjacent, 1)):
+            self._copy(block, starts, 1, upcoming)
+
+    def _copy(self, block: Span, starts: list[Reg], lanes: int, upcoming: Reg) -> None:
+        task, builder, segments = self._task, self._task.builder, self._task.tiling.segments
+        source, height = builder.buffer(task.broadcast), task.tiling.tile_rows
+        stride = builder.size(task.broadcast_stride(segments.inner))
+        for segment in builder.loop(block.start, block.stop):
+            local = builder.sub(segment, block.start)
+            offset = builder.load(self._panels.segment_offsets, local)
+            first = builder.mul(local, segments.length * height)
+            for step in builder.loop(0, segments.length_of(builder, segment)):
+                moved = builder.add(offset, builder.mul(step, stride))
+                builder.prefetch(source, builder.add(upcoming, moved))
+                for row, start in enumerate(starts):
+                    elements = builder.load(source, builder.add(start, moved), lanes)
+                    place = builder.add(first, builder.mul(step, height), row)
+                    builder.write(self.memory, place, elements)

@@ -20,6 +20,9 @@ STRIDED_STEPS = 192
 FEWEST_PANELS = 2
 MOST_STEPS = 2048
 SMALLEST_TYPICAL = 48
+# Steps this far apart in the broadcast factor are copied, if this many panels use the copy.
+FAR_STEP_BYTES = 512
+PANELS_PER_STRIP = 4
 # A row of a tile needs a general register for its address, and x86 has few.
 MOST_TILE_ROWS = 8
 # Multiply-adds: about 10 microseconds.
@@ -48,6 +51,7 @@ class Tiling:
     # The segments packed at once, and whether that is all of them.
     block_segments: int
     is_one_block: bool
+    packs_strips: bool
 
     @property
     def panel_columns(self) -> int:
@@ -71,7 +75,9 @@ def choose_tiling(
     capacity = PACKED_BYTES // dtype.size
     is_one_block = isinstance(steps, int) and steps * min(width, FEWEST_PANELS * panel) <= capacity
     is_one_block = is_one_block and depth <= MOST_STEPS
-    contiguous = ix.stride_along(broadcast_address, inner) == 1
+    step = ix.stride_along(broadcast_address, inner) or 0
+    is_far = abs(ix.hint(step)) * dtype.size >= FAR_STEP_BYTES
+    contiguous = step == 1
     block_steps = depth if is_one_block else CONTIGUOUS_STEPS if contiguous else STRIDED_STEPS
     segments = Segments(reduction.axes, inner, block_steps, lanes)
     count = ix.hint(segments.count)
@@ -111,6 +117,7 @@ def choose_tiling(
         parts=parts,
         block_segments=block_segments,
         is_one_block=is_one_block,
+        packs_strips=is_far and block_columns >= PANELS_PER_STRIP * panel,
     )
 
 
