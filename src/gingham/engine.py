@@ -10,7 +10,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from gingham.errors import GinghamError, TorchUnavailableError
+from gingham.errors import GinghamError
 from gingham.settings import Settings, read_settings
 
 OLDEST_TORCH = "2.12"
@@ -40,20 +40,20 @@ def import_torch() -> ModuleType:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == "torch"
         problem = "is not installed" if is_absent else f"cannot be imported ({error})"
         command = _INSTALL_TORCH if is_absent else f"{_INSTALL_TORCH} --force-reinstall"
-        raise TorchUnavailableError(f"PyTorch {problem}; install it with: {command}") from error
+        raise GinghamError(f"PyTorch {problem}; install it with: {command}") from error
 
 
 def require_supported_torch() -> None:
     version = import_torch().__version__
     if Version(version).release < Version(OLDEST_TORCH).release:
-        raise TorchUnavailableError(
+        raise GinghamError(
             f"gingham's devices need PyTorch {OLDEST_TORCH} or newer, and this is {version}; "
             f"upgrade it with: {_INSTALL_TORCH}"
         )
     try:
         importlib.import_module("gingham.pytorch.private")
     except (AttributeError, ImportError) as error:
-        raise TorchUnavailableError(
+        raise GinghamError(
             f"PyTorch {version} lacks an interface that gingham needs ({error}); "
             f"install a tested version with: python -m pip install torch=={TESTED_TORCH}"
         ) from error

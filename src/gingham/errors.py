@@ -7,7 +7,3 @@ class GinghamError(RuntimeError):
 
 class UnknownDeviceError(GinghamError, ValueError):
     pass
-
-
-class TorchUnavailableError(GinghamError, ImportError):
-    """PyTorch is missing, broken, or of a version that the engine cannot use."""

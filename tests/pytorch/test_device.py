@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -122,6 +123,14 @@ def test_inference_mode_and_the_default_device(device):
     with torch.inference_mode(), torch.device(device):
         y = nn.Linear(3, 2)(torch.tensor([1.0, 2, 3]))
         assert y.device == device and y.isfinite().all().item()
+
+
+@pytest.mark.parametrize("where", ["cpu", "gingham"])
+def test_generators_can_be_pickled(device, where):
+    generator = torch.Generator(where).manual_seed(3)
+    twin = pickle.loads(pickle.dumps(generator))
+    assert twin.device.type == where and isinstance(twin, torch.Generator)
+    assert torch.equal(twin.get_state(), generator.get_state())
 
 
 def test_printing_compiles_nothing(device):

@@ -112,7 +112,9 @@ def test_running_out_of_memory_raises_and_the_device_lives_on(device):
         lambda x: F.linear(x, x.t()),
         lambda x: x.new_empty(-1),
         lambda x: x.as_strided((9, 9), (9, 1)),
-        lambda x: x.byte().fill_(300).cpu(),
+        lambda x: x.byte().fill_(300),
+        lambda x: x.byte().clamp(max=300),
+        lambda x: x.masked_fill(x > 0, 1e300),
     ],
 )
 def test_bad_arguments_raise_what_pytorch_raises(device, misuse):

@@ -17,18 +17,21 @@ BY_NAME = {candidate.name: candidate for candidate in INSTRUCTION_SETS}
 
 
 def sources_of_a_training_step(engine, device, instructions):
-    isa, sources, compile_for_host = BY_NAME[instructions], [], engine.driver.source
+    isa, sources, source_of = BY_NAME[instructions], set(), engine.driver.source
+
+    def keeping_source(function):
+        sources.add(source := source_of(function))
+        return source
+
     engine.driver.machine = lambda: Machine(isa.vector_bytes, isa.tile_vectors, isa.accumulators, 4)
-    engine.driver.source = lambda function: (
-        sources.append(compile_for_host(function)) or sources[-1]
-    )
+    engine.driver.source = keeping_source
     layers = torch.nn.Conv2d(16, 64, 3), torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.MaxPool2d(2)
     model = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(1024, 10)).to(device)
     optimizer = torch.optim.Adam(model.parameters())
     images, labels = torch.randn(6, 16, 10, 10).to(device), torch.arange(6).to(device)
     F.cross_entropy(model(images), labels).backward()
     optimizer.step()
-    return set(sources)
+    return sources
 
 
 @pytest.mark.parametrize(
@@ -46,18 +49,12 @@ def test_a_step_compiles_for_other_processors(device, restart, instructions, tri
     compiler = Compiler(Processor(BY_NAME[instructions], triple, BY_NAME[instructions].cpu))
     assert compiler.compile(walker_source(triple))
     assembly = "".join(map(compiler.assembly, sources))
-    assert re.search(multiply_add, assembly)
+    straight_runs = re.split(r"^\.?LBB\w+:|^\s+(?:j\w+|b\.\w+)\s", assembly, flags=re.MULTILINE)
+    inner_loop = max(straight_runs, key=lambda run: len(re.findall(multiply_add, run)))
+    assert len(re.findall(multiply_add, inner_loop)) >= 4 * BY_NAME[instructions].accumulators
+    spill = r"%[xyz]mm.*\(%rsp|\(%rsp.*%[xyz]mm|\bq\d+, \[sp"
+    assert not re.search(spill, inner_loop)
     assert instructions != "baseline" or "ymm" not in assembly
-
-
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="reads x86 assembly")
-def test_the_inner_loop_of_a_matmul_stays_in_registers(device, restart, capsys):
-    restart(debug=5)
-    (torch.randn(96, 256).to(device) @ torch.randn(256, 128).to(device)).cpu()
-    blocks = re.split(r"^\.?LBB\w+:", capsys.readouterr().err.split("assembly of")[1], flags=re.M)
-    loop = max(blocks, key=lambda block: len(re.findall(r"fmadd|mulps", block))).split("\tj")[0]
-    assert len(re.findall(r"fmadd|mulps", loop)) >= 10
-    assert not re.search(r"%[xyz]mm.*\(%rsp|\(%rsp.*%[xyz]mm", loop)
 
 
 def test_every_host_has_the_baseline_and_an_unknown_set_is_refused(restart):

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -31,26 +31,26 @@ class DeviceInfo:
 
 def devices() -> tuple[DeviceInfo, ...]:
     """Every device, the most promising first. Listing them registers nothing with PyTorch."""
-    try:
-        torch = engine.import_torch()
-    except GinghamError as error:
-        return compiled_cpu(), _native_cpu("PyTorch", str(error))
-    driver = f"PyTorch {torch.__version__}"
-    return (*_native_gpus(torch, driver), compiled_cpu(), _native_cpu(driver, None))
+    *compiled, stock = cpu_devices()
+    gpus = () if stock.problem else _native_gpus(engine.import_torch(), stock.driver)
+    return (*gpus, *compiled, stock)
 
 
-def compiled_cpu() -> DeviceInfo:
-    driver, problem = "LLVM", None
+def cpu_devices() -> tuple[DeviceInfo, DeviceInfo]:
+    """The two that every machine has. Describing them wakes no GPU's driver."""
+    name, memory = _cpu_name(), _host_memory()
+    compiled = DeviceInfo("llvm:0", name, "cpu", "engine", memory, "LLVM")
     try:
-        driver = engine.describe_cpu_target()
+        compiled = replace(compiled, driver=engine.describe_cpu_target())
         engine.require_supported_torch()
     except GinghamError as error:
-        problem = str(error)
-    return DeviceInfo("llvm:0", _cpu_name(), "cpu", "engine", _host_memory(), driver, problem)
-
-
-def _native_cpu(driver: str, problem: str | None) -> DeviceInfo:
-    return DeviceInfo("cpu", _cpu_name(), "cpu", "native", _host_memory(), driver, problem)
+        compiled = replace(compiled, problem=str(error))
+    stock = DeviceInfo("cpu", name, "cpu", "native", memory, "PyTorch")
+    try:
+        stock = replace(stock, driver=f"PyTorch {engine.import_torch().__version__}")
+    except GinghamError as error:
+        stock = replace(stock, problem=str(error))
+    return compiled, stock
 
 
 def _native_gpus(torch: ModuleType, driver: str) -> Iterator[DeviceInfo]:

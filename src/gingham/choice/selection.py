@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gingham import engine
-from gingham.choice.catalog import DeviceInfo, devices
+from gingham.choice.catalog import DeviceInfo, cpu_devices, devices
 from gingham.errors import GinghamError, UnknownDeviceError
 from gingham.settings import DEVICE_VARIABLE, read_settings
 
@@ -18,21 +19,25 @@ def choose(requested: str | None) -> DeviceInfo:
     typed = "".join(str(requested or "").split()).lower()
     origin = "" if typed else f" in {DEVICE_VARIABLE}"
     typed = typed or "".join((read_settings().device or "").split())
-    known = devices()
     if typed:
-        named = (d for d in known if d.id in (typed, f"{typed}:0", typed.removesuffix(":0")))
-        if typed in ("gingham", "gingham:0"):
-            # What `gingham.device()` returned, handed back.
-            named = (device for device in known if device.runner == "engine")
-        chosen = next(named, None)
+        chosen = _find(typed, cpu_devices()) or _find(typed, devices())
     else:
+        known = devices()
         chosen = next((device for device in known if not device.problem), known[-1])
     if chosen is None:
-        valid = ", ".join(device.id for device in known)
+        valid = ", ".join(device.id for device in devices())
         raise UnknownDeviceError(f"unknown device {typed!r}{origin}; the devices here are: {valid}")
     if chosen.problem:
         raise GinghamError(f"{chosen.id} cannot be used: {chosen.problem}")
     return chosen
+
+
+def _find(typed: str, known: Sequence[DeviceInfo]) -> DeviceInfo | None:
+    if typed in ("gingham", "gingham:0"):
+        # What `gingham.device()` returned, handed back.
+        return next(device for device in known if device.runner == "engine")
+    spellings = (typed, f"{typed}:0", typed.removesuffix(":0"))
+    return next((device for device in known if device.id in spellings), None)
 
 
 def open_device(device: DeviceInfo) -> torch.device:

@@ -87,8 +87,8 @@ def _order_loops(kernel: Kernel, known: list[tuple[Array, Index]], limits: Limit
         kernel = replace(kernel, reduction=replace(kernel.reduction, is_contraction=False))
     addresses = [address for _, address in known]
     # What a reduction loads, it loads at every step.
-    reduced = frozenset(kernel.reduction.axes if kernel.reduction else ())
-    repeats = [ix.hint(points(reduced & ix.axes_of(address))) for address in addresses]
+    steps = frozenset(kernel.reduction.axes if kernel.reduction else ())
+    repeats = [ix.hint(points(steps & ix.axes_of(address))) for address in addresses]
 
     def cost(axis: Axis) -> float:
         strided = sum(n for n, a in zip(repeats, addresses, strict=True) if is_strided(a, axis))

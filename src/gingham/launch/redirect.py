@@ -113,4 +113,6 @@ def _redirect_generators(translate: Translate) -> None:
         def __new__(cls, device: Any = "cpu") -> Any:
             return stock(translate(device))
 
+    # Pickle finds a class by these.
+    Generator.__module__, Generator.__qualname__ = "torch", "Generator"
     torch.Generator = Generator  # type: ignore[misc]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from gingham.graph import expr as ex
-from gingham.graph.dtypes import DType, boolean, float32, float64, int64
+from gingham.graph.dtypes import boolean, float32, float64, int64
 from gingham.graph.expr import Expr, select
 from gingham.graph.index import Shape
 from gingham.graph.values import Value, compute, full
@@ -20,6 +20,11 @@ def _unary(name: str, body: Callable[[Expr], Expr], types: str = "to_float") -> 
 
 def _binary(name: str, body: Callable[[Expr, Expr], Expr], types: str = "any") -> Lowering:
     return pointwise(f"{name}.Tensor {name}.Scalar", inputs=2, types=types)(body)
+
+
+def _bound(name: str, body: Callable[[Expr, Expr], Expr]) -> Lowering:
+    names = f"{name} {name}.Tensor"
+    return pointwise(names, 2, "numeric", foreach=name, numbers_must_fit=True)(body)
 
 
 def _rounding(name: str) -> Lowering:
@@ -75,8 +80,7 @@ multiply = pointwise("mul.Tensor mul.Scalar", 2, foreach="mul")(Expr.__mul__)
 divide = pointwise("div.Tensor div.Scalar", 2, "to_float", foreach="div")(Expr.__truediv__)
 maximum = pointwise("maximum", 2, foreach="maximum")(ex.maximum)
 minimum = pointwise("minimum", 2, foreach="minimum")(ex.minimum)
-at_least = pointwise("clamp_min clamp_min.Tensor", 2, "numeric", foreach="clamp_min")(ex.maximum)
-at_most = pointwise("clamp_max clamp_max.Tensor", 2, "numeric", foreach="clamp_max")(ex.minimum)
+at_least, at_most = _bound("clamp_min", ex.maximum), _bound("clamp_max", ex.minimum)
 
 
 @pointwise("add.Tensor add.Scalar", 2, foreach="add")
@@ -113,7 +117,7 @@ def interpolate(start: Expr, end: Expr, weight: Expr) -> Expr:
 lerp = pointwise("lerp.Scalar lerp.Tensor", 1, "float", foreach="lerp")(interpolate)
 
 
-@pointwise("clamp clamp.Tensor", 3, "numeric")
+@pointwise("clamp clamp.Tensor", 3, "numeric", numbers_must_fit=True)
 def clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
     require(low is not None or high is not None, "no bound")
     raised = x if low is None else ex.maximum(x, low)
@@ -171,35 +175,21 @@ def where(condition: Value, if_true: Value, if_false: Value) -> Value:
     )
 
 
-def _overflows(filler: Operand, dtype: DType) -> Value | None:
-    """PyTorch refuses a number that the type cannot hold, where a cast would wrap."""
-    if isinstance(filler, Value) or dtype.is_float or boolean in (dtype, filler.dtype):
-        return None
-    if filler.dtype is dtype:
-        return None
-    lowest = (
-        -dtype.highest if dtype.kind == "unsigned" and not filler.dtype.is_float else dtype.lowest
-    )
-    return full((), ~((filler >= lowest) & (filler <= dtype.highest)))
-
-
 def _require_single(filler: Operand) -> None:
     require(isinstance(filler, Expr) or not filler.rank, "a value with dimensions")
 
 
-@lowering("masked_fill.Scalar masked_fill.Tensor")
-def masked_fill(x: Value, mask: Value, filler: Operand) -> Outcome:
+@lowering("masked_fill.Scalar masked_fill.Tensor", numbers_must_fit=True)
+def masked_fill(x: Value, mask: Value, filler: Operand) -> Value:
     require(mask.dtype is boolean, "a mask that is not bool")
     _require_single(filler)
-    result = apply(lambda old, m, new: select(m, new.cast(x.dtype), old), x, mask, filler)
-    return Outcome([result], failed=_overflows(filler, x.dtype))
+    return apply(lambda old, m, new: select(m, new.cast(x.dtype), old), x, mask, filler)
 
 
-@lowering("fill.Scalar fill.Tensor", strides=like_first)
-def fill(x: Value, filler: Operand) -> Outcome:
+@lowering("fill.Scalar fill.Tensor", strides=like_first, numbers_must_fit=True)
+def fill(x: Value, filler: Operand) -> Value:
     _require_single(filler)
-    result = op.cast(op.expand(filler, x.shape), x.dtype)
-    return Outcome([result], failed=_overflows(filler, x.dtype))
+    return op.cast(op.expand(filler, x.shape), x.dtype)
 
 
 @lowering("zero", foreach="zero", strides=like_first)

@@ -141,13 +141,13 @@ def _scatter_along(x: Value, dim: int, indices: Value, source: Operand, add: boo
         require(source.dtype is x.dtype and source.rank == x.rank, "this source")
         sizes = zip(indices.shape, source.shape, strict=True)
         require(all(own <= limit for own, limit in sizes), "indices larger than the source")
-    else:
-        require(x.dtype.is_float or x.dtype is source.dtype, "a number that may not fit")
     elements = compute(indices.shape, lambda at: op.element(source, at).cast(x.dtype))
     return Outcome([scatter(x, elements, target, add)], failed=failed)
 
 
-scatter_set = lowering("scatter.src scatter.value")(partial(_scatter_along, add=False))
+scatter_set = lowering("scatter.src scatter.value", numbers_must_fit=True)(
+    partial(_scatter_along, add=False)
+)
 scatter_add = lowering("scatter_add")(partial(_scatter_along, add=True))
 
 

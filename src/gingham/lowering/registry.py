@@ -47,6 +47,8 @@ class Lowering:
     special: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
     # Whether a call's numbers are valid, where PyTorch checks them.
     accepts: Callable[..., bool] | None = None
+    # Whether PyTorch refuses a number that the result's type cannot hold, where a cast would wrap.
+    numbers_must_fit: bool = False
     # A random op takes a 64-bit `key` in place of its generator.
     is_random: bool = False
 

@@ -75,6 +75,8 @@ def patch_generators(backend: Backend) -> None:
         def __reduce__(self) -> tuple[Any, ...]:
             return _device_generator, (self.get_state(),)
 
+    # Pickle finds a class by these.
+    Generator.__module__, Generator.__qualname__ = "torch", "Generator"
     torch.Generator = Generator  # type: ignore[misc]
 
 

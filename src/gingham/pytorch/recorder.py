@@ -60,6 +60,8 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
                     obstacle = "a source that overlaps its target"
             if accepts and not accepts(*args, *op.positional_defaults[len(args) :]):
                 obstacle = "a number out of range"
+            if lowering.numbers_must_fit and not signature.can_hold(scalars):
+                obstacle = "a number that does not fit its type"
             if obstacle:
                 return fall_back(backend, op.overload, args, kwargs, obstacle)
             if is_random:

@@ -4,6 +4,7 @@ In a description, a tensor is a tuple that starts with its dtype, a run-time num
 type, a list is a `list`-tagged tuple, and a compiled-in number is a `Fixed`.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gingham.graph import expr as ex
-from gingham.graph.dtypes import TENSOR_DTYPES, DType, boolean, float64, int64
+from gingham.graph.dtypes import TENSOR_DTYPES, DType, boolean, float32, float64, int64
 from gingham.lowering.calls import Call, ScalarRef, SizeRef, Step, TensorRef
 from gingham.lowering.registry import Lowering, require
 from gingham.lowering.strides import View, packed
@@ -20,6 +21,7 @@ from gingham.pytorch import private
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in TENSOR_DTYPES}
 _NUMBER_DTYPES = {float: float64, int: int64, bool: boolean}
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 class Kind(Enum):
@@ -87,6 +89,16 @@ class Signature:
     results: list[tuple[Any, ...] | None]
     # For `struct`.
     scalar_format: str
+
+    def can_hold(self, numbers: Iterable[float]) -> bool:
+        """Whether the type of the first result, or of the target, holds these numbers."""
+        step = self.call.steps[0]
+        dtype = self.call.views[next(n for n in step.results + step.written if n is not None)].dtype
+        if dtype is float32:
+            return not any(_LARGEST_FLOAT32 < abs(number) < math.inf for number in numbers)
+        return dtype in (boolean, float64) or all(
+            dtype.lowest <= n <= dtype.highest for n in numbers
+        )
 
     def arguments(
         self, tensors: Iterable[torch.Tensor], scalars: Iterable[float]

@@ -24,7 +24,7 @@ class Compiler:
         self._processor = processor
         # Level 1 selects the same instructions for code that is already vectorised, and sooner.
         self._machine = llvm.Target.from_triple(processor.triple).create_target_machine(
-            processor.cpu, processor.features, opt=1, reloc="pic", codemodel="small", jit=True
+            processor.cpu, processor.features, opt=1, reloc="pic", codemodel="small"
         )
         self._jit: Any = None
         self._libraries = itertools.count()

@@ -1,5 +1,6 @@
 """Copies of the factors in thread-local memory, in the order that tiles read them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from gingham.graph import index as ix
@@ -40,7 +41,7 @@ class Panels:
     def pack(self, block: Span) -> None:
         builder, task = self._builder, self._task
         moves = sum(task.broadcast_stride(axis) * axis.index for axis in task.steps)
-        pack = self._pack_gathering
+        pack: Callable[[Position, Span, Reg], None] = self._pack_gathering
         if ix.stride_along(task.packed_address, task.column) == 1:
             pack = self._pack_rows
         elif ix.stride_along(task.packed_address, self._inner) == 1:
