@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from support import assert_same, check
 
-from gingham.schedule.cpu.machine import Machine
 from gingham.targets.llvm.processors import INSTRUCTION_SETS, host_instruction_sets
 
 HOST = [candidate.name for candidate in host_instruction_sets()]
@@ -20,9 +19,7 @@ def tuned(request, device, restart):
     if request.param in HOST:
         restart(instruction_set=request.param)
     else:
-        isa = request.param
-        machine = Machine(isa.vector_bytes, isa.tile_vectors, isa.accumulators, threads=3)
-        restart().driver.machine = lambda: machine
+        restart().driver.machine = lambda: request.param.machine(threads=3)
     return device
 
 

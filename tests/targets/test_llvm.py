@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from support import assert_same, check, run_code
 
 from gingham.errors import GinghamError
-from gingham.schedule.cpu.machine import Machine
 from gingham.targets.llvm.compiler import Compiler
 from gingham.targets.llvm.processors import INSTRUCTION_SETS, Processor, host_instruction_sets
 from gingham.targets.llvm.walker import walker_source
@@ -23,7 +22,7 @@ def sources_of_a_training_step(engine, device, instructions):
         sources.add(source := source_of(function))
         return source
 
-    engine.driver.machine = lambda: Machine(isa.vector_bytes, isa.tile_vectors, isa.accumulators, 4)
+    engine.driver.machine = lambda: isa.machine(threads=4)
     engine.driver.source = keeping_source
     layers = torch.nn.Conv2d(16, 64, 3), torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.MaxPool2d(2)
     model = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(1024, 10)).to(device)
@@ -51,7 +50,7 @@ def test_a_step_compiles_for_other_processors(device, restart, instructions, tri
     assembly = "".join(map(compiler.assembly, sources))
     straight_runs = re.split(r"^\.?LBB\w+:|^\s+(?:j\w+|b\.\w+)\s", assembly, flags=re.MULTILINE)
     inner_loop = max(straight_runs, key=lambda run: len(re.findall(multiply_add, run)))
-    assert len(re.findall(multiply_add, inner_loop)) >= 4 * BY_NAME[instructions].accumulators
+    assert len(re.findall(multiply_add, inner_loop)) >= BY_NAME[instructions].accumulators
     spill = r"%[xyz]mm.*\(%rsp|\(%rsp.*%[xyz]mm|\bq\d+, \[sp"
     assert not re.search(spill, inner_loop)
     assert instructions != "baseline" or "ymm" not in assembly

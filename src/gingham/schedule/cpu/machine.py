@@ -14,6 +14,8 @@ class Machine:
     # A contraction's register tile is this many vectors wide, and uses this many accumulators.
     tile_vectors: int
     accumulators: int
+    # The steps in each turn of its innermost loop.
+    unroll: int
     threads: int
 
     def lanes(self, dtype: DType) -> int:

@@ -58,8 +58,7 @@ class LLVMDriver:
         return self._thread_count()
 
     def machine(self) -> Machine:
-        isa = self._instructions
-        return Machine(isa.vector_bytes, isa.tile_vectors, isa.accumulators, self._thread_count())
+        return self._instructions.machine(self._thread_count())
 
     def schedule(self, kernel: Kernel) -> list[Launch]:
         return cpu.schedule(kernel, self.machine())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from llvmlite import binding as llvm
 
 from gingham.errors import GinghamError
+from gingham.schedule.cpu.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -17,17 +18,23 @@ class InstructionSet:
     vector_bytes: int
     tile_vectors: int
     accumulators: int
+    unroll: int
+
+    def machine(self, threads: int) -> Machine:
+        return Machine(
+            self.vector_bytes, self.tile_vectors, self.accumulators, self.unroll, threads
+        )
 
 
 _X86 = ("x86_64",)
 _AVX512 = ("avx512f", "avx512vl", "avx512bw", "avx512dq")
 # Best first. A tile's accumulators leave registers for a row of the panel and a broadcast, and
-# without FMA for a product too.
+# without FMA for a product too. Unrolled, the last two make LLVM spill registers.
 INSTRUCTION_SETS = (
-    InstructionSet("avx512", _X86, _AVX512, "x86-64-v4", 64, 4, 24),
-    InstructionSet("avx2", _X86, ("avx2", "fma"), "x86-64-v3", 32, 2, 12),
-    InstructionSet("neon", ("aarch64", "arm64"), (), "generic", 16, 4, 24),
-    InstructionSet("baseline", (), (), "generic", 16, 2, 10),
+    InstructionSet("avx512", _X86, _AVX512, "x86-64-v4", 64, 4, 24, 4),
+    InstructionSet("avx2", _X86, ("avx2", "fma"), "x86-64-v3", 32, 2, 12, 4),
+    InstructionSet("neon", ("aarch64", "arm64"), (), "generic", 16, 4, 24, 1),
+    InstructionSet("baseline", (), (), "generic", 16, 2, 10, 1),
 )
 
 

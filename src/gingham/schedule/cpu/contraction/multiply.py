@@ -11,9 +11,8 @@ from gingham.schedule.cpu.contraction.prefetch import EpilogueStreams, next_stri
 from gingham.schedule.cpu.contraction.task import Task
 from gingham.schedule.cpu.nest import Span, sweep
 
-# Steps in each turn of the innermost loop; a run no longer than the second has no loop.
-UNROLL = 4
-UNROLL_WHOLLY = 9
+# A run of steps with no more multiply-adds than this has no loop. More would spill registers.
+STRAIGHT_LINE_PRODUCTS = 40
 
 # By row, then by vector.
 _Accumulators = list[list[Variable]]
@@ -99,11 +98,11 @@ class Multiplier:
         else:
             memory = builder.buffer(task.broadcast)
             stride = builder.size(task.broadcast_stride(tiling.segments.inner))
-            starts, upcoming = self._row_starts(tile.top), next_strip(task, tile.top, panel, UNROLL)
+            starts, upcoming = self._row_starts(tile.top), next_strip(task, tile.top, panel)
         # A narrow tile has too few accumulators to hide the latency, so its steps take turns.
         sets = [
             [[builder.variable(zero) for _ in range(tile.vectors)] for _ in starts]
-            for _ in range(2 if 2 * tile.vectors <= tiling.tile_vectors else 1)
+            for _ in range(min(tiling.unroll, 2) if 2 * tile.vectors <= tiling.tile_vectors else 1)
         ]
         for segment in builder.loop(block.segments.start, block.segments.stop):
             local = builder.sub(segment, block.segments.start)
@@ -129,7 +128,9 @@ class Multiplier:
     def _turns(self, tile: _Tile, length: Int) -> Iterator[tuple[Reg, int]]:
         """The first step of each turn of the innermost loop, and how many steps it takes."""
         builder, rows, known = self._builder, self._tiling.tile_rows, constant_of(length)
-        unroll = known if known and known <= UNROLL_WHOLLY else UNROLL
+        unroll = self._tiling.unroll
+        if known and known * rows * tile.vectors <= STRAIGHT_LINE_PRODUCTS:
+            unroll = known
         whole = builder.round_down(length, unroll)
         if known and self._epilogue_streams.streams:
             # A row's worth at a time: a processor drops most of a long burst of prefetches.

@@ -19,7 +19,7 @@ def _is_large(buffer: Buffer) -> bool:
     return ix.hint(buffer.numel) * buffer.dtype.size > LARGE_BYTES
 
 
-def next_strip(task: Task, top: Reg, panel: Reg, unroll: int) -> list[Reg]:
+def next_strip(task: Task, top: Reg, panel: Reg) -> list[Reg]:
     """Addresses in the broadcast factor, at step 0, for this panel's tile to prefetch from."""
     builder, tiling, size = task.builder, task.tiling, task.dtype.size
     step = task.broadcast_stride(tiling.segments.inner)
@@ -33,7 +33,7 @@ def next_strip(task: Task, top: Reg, panel: Reg, unroll: int) -> list[Reg]:
         return [task.row_start(builder.add(first, more)) for more in range(count)]
     if row == 1 and ix.hint(step) * size >= FAR_BYTES:
         # The panels share the steps of one turn of the loop.
-        moved = builder.mul(builder.divmod(panel, unroll)[1], builder.size(step))
+        moved = builder.mul(builder.divmod(panel, tiling.unroll)[1], builder.size(step))
         return [builder.add(task.row_start(top), CACHE_LINE // size + tiling.tile_rows, moved)]
     return []
 

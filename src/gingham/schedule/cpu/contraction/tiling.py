@@ -40,6 +40,7 @@ class Tiling:
     lanes: int
     tile_rows: int
     tile_vectors: int
+    unroll: int
     segments: Segments
     # A task takes one block of rows and of columns, and one part of the segments.
     block_rows: int
@@ -109,6 +110,7 @@ def choose_tiling(
         lanes=lanes,
         tile_rows=tile_rows,
         tile_vectors=tile_vectors,
+        unroll=machine.unroll,
         segments=segments,
         block_rows=block_rows,
         block_columns=block_columns,
