@@ -39,12 +39,11 @@ def choose_layouts(kernels: list[Kernel], limits: Limits) -> list[Kernel]:
 
 def _order_and_spread(kernel: Kernel, limits: Limits, insist: bool) -> Kernel:
     """Order the loops by the layouts known so far, and give that order to the other arrays."""
-    accesses = kernel.reads() + kernel.writes()
-    known = known_addresses(accesses)
+    known = known_addresses(kernel.reads() + kernel.writes())
     ordered = _order_loops(kernel, known, limits)
     informed = any(len(ix.axes_of(address)) > 1 for _, address in known)
     if insist or informed or (ordered.reduction and ordered.reduction.is_contraction):
-        for array, indices in accesses:
+        for array, indices in ordered.reads() + ordered.writes():
             if array.strides is None:
                 _follow_loops(array, indices, ordered)
     return ordered
