@@ -14,6 +14,14 @@ import gingham
 GOOD, BAD = [0, 1, 2, 1], [0, 1, 12, 1]
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts background jobs with SIGINT ignored, and their children inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def train(model, optimizer, labels):
     where = model[0].weight.device
     optimizer.zero_grad()
@@ -177,12 +185,9 @@ def test_ctrl_c_still_works_after_an_optimizer_raised(device):
 
 def test_a_scripts_own_handler_is_called_once(device):
     calls, model = [], make_model().to(device)
-    before = signal.signal(signal.SIGINT, lambda number, frame: calls.append(number))
+    signal.signal(signal.SIGINT, lambda number, frame: calls.append(number))
     model[2].weight.register_hook(interrupt)
-    try:
-        train(model, torch.optim.SGD(model.parameters()), GOOD)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    train(model, torch.optim.SGD(model.parameters()), GOOD)
     assert calls == [signal.SIGINT]
 
 
@@ -202,8 +207,9 @@ def test_a_storm_of_real_interrupts_never_splits_a_step():
         for _ in range(60):
             try:
                 threading.Timer(random.uniform(0.001, 0.02), signal.raise_signal, [2]).start()
-                for _ in range(2000):
+                for _ in range(20_000):
                     step()
+                raise AssertionError("the interrupt was lost")
             except KeyboardInterrupt:
                 torch.set_grad_enabled(True)
             assert len({x for weight in weights for x in weight.flatten().tolist()}) == 1
