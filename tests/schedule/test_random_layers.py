@@ -16,6 +16,7 @@ TUNING = [
     (tiling, "TOTALS_BYTES", [1024, 8192]),
     (tiling, "CONTIGUOUS_STEPS", [16, 40]),
     (tiling, "STRIDED_STEPS", [16, 24]),
+    (tiling, "COPIED_STEPS", [16, 24]),
     (tiling, "STEPS_PER_PART", [16, 1024]),
     (tiling, "ROWS_PER_PACKING", [2, 256]),
     (tiling, "LEAST_WORK_PER_TASK", [256]),

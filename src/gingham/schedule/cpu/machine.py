@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gingham.graph.dtypes import DType
 
 # More tasks than threads even out cores of unequal speed, and threads that start late.
-TASKS_PER_THREAD = 24
+TASKS_PER_THREAD = 48
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ MAPPED_BYTES = 1 << 18
 PAGE = 4096
 HUGE_PAGE = 2 << 20
 # A processor compares only the low 12 bits of a load's address with those of pending stores. So
-# arrays that are walked together must start at different places in a page, or each load waits.
+# arrays that are walked together start at different places in a page.
 _staggers = itertools.cycle([step * 9 * ALIGNMENT % PAGE for step in range(PAGE // ALIGNMENT)])
 
 

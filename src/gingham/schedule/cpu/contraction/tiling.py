@@ -15,7 +15,7 @@ TOTALS_BYTES = 512 << 10
 # Steps in a block when the broadcast factor is contiguous along them, and when it is not: each
 # step then takes a cache line of its own, and those of one tile should stay in level 1.
 CONTIGUOUS_STEPS = 512
-STRIDED_STEPS = 192
+STRIDED_STEPS = 96
 # All the steps stay packed together if at least this many panels then fit.
 FEWEST_PANELS = 2
 MOST_STEPS = 2048
@@ -23,6 +23,7 @@ SMALLEST_TYPICAL = 48
 # Steps this far apart in the broadcast factor are copied, if this many panels use the copy.
 FAR_STEP_BYTES = 512
 PANELS_PER_STRIP = 4
+COPIED_STEPS = 192
 # A row of a tile needs a general register for its address, and x86 has few.
 MOST_TILE_ROWS = 8
 # Multiply-adds: about 10 microseconds.
@@ -78,8 +79,8 @@ def choose_tiling(
     is_one_block = is_one_block and depth <= MOST_STEPS
     step = ix.stride_along(broadcast_address, inner) or 0
     is_far = abs(ix.hint(step)) * dtype.size >= FAR_STEP_BYTES
-    contiguous = step == 1
-    block_steps = depth if is_one_block else CONTIGUOUS_STEPS if contiguous else STRIDED_STEPS
+    block_steps = CONTIGUOUS_STEPS if step == 1 else COPIED_STEPS if is_far else STRIDED_STEPS
+    block_steps = depth if is_one_block else block_steps
     segments = Segments(reduction.axes, inner, block_steps, lanes)
     count = ix.hint(segments.count)
     block_segments = count if is_one_block else even_share(count, block_steps // segments.length)
