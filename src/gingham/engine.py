@@ -31,6 +31,9 @@ class Stats:
     launches: int = 0
     # Op name -> how often PyTorch computed it on the host.
     fallbacks: Mapping[str, int] = field(default_factory=dict)
+    # Copies between the host's memory and a GPU's.
+    bytes_to_device: int = 0
+    bytes_to_host: int = 0
 
 
 def import_torch() -> ModuleType:
@@ -106,4 +109,5 @@ def stats() -> Stats:
     if module is None:
         return Stats()
     journal = module.backend.engine.journal
-    return Stats(journal.plans, journal.compiles, journal.launches, dict(journal.fallbacks))
+    counts = (journal.plans, journal.compiles, journal.launches, dict(journal.fallbacks))
+    return Stats(*counts, journal.bytes_to_device, journal.bytes_to_host)

@@ -11,6 +11,7 @@ from gingham.errors import GinghamError
 DEVICE_VARIABLE = "GINGHAM_DEVICE"
 CACHE_VARIABLE = "GINGHAM_CACHE_DIR"
 MAX_DEBUG = 5
+TUNING_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Settings:
     instruction_set: str | None = None
     portable_threads: bool = False
     fusion: bool = True
+    # How long a process may spend on timing a GPU's kernels.
+    tuning_seconds: float = TUNING_SECONDS
 
 
 def read_settings() -> Settings:
@@ -32,6 +35,7 @@ def read_settings() -> Settings:
         instruction_set=_word("GINGHAM_CPU"),
         portable_threads=_choice("GINGHAM_THREADS", "auto", "portable") == "portable",
         fusion=_choice("GINGHAM_FUSION", "1", "0") == "1",
+        tuning_seconds=TUNING_SECONDS * int(_choice("GINGHAM_TUNING", "1", "0")),
     )
 
 

@@ -1,6 +1,7 @@
 import platform
 import re
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ def sources_of_a_training_step(engine, device, instructions):
         return source
 
     engine.driver.machine = lambda: isa.machine(threads=4)
+    engine.driver.limits = replace(engine.driver.limits, lanes=isa.vector_bytes // 4)
     engine.driver.source = keeping_source
     layers = torch.nn.Conv2d(16, 64, 3), torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.MaxPool2d(2)
     model = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(1024, 10)).to(device)
@@ -49,6 +51,8 @@ def test_a_step_compiles_for_other_processors(device, restart, instructions, tri
     assert compiler.compile(walker_source(triple))
     assembly = "".join(map(compiler.assembly, sources))
     straight_runs = re.split(r"^\.?LBB\w+:|^\s+(?:j\w+|b\.\w+)\s", assembly, flags=re.MULTILINE)
+    # An optimizer's update multiplies as often, but it also takes roots.
+    straight_runs = [run for run in straight_runs if "sqrt" not in run]
     inner_loop = max(straight_runs, key=lambda run: len(re.findall(multiply_add, run)))
     assert len(re.findall(multiply_add, inner_loop)) >= BY_NAME[instructions].accumulators
     spill = r"%[xyz]mm.*\(%rsp|\(%rsp.*%[xyz]mm|\bq\d+, \[sp"

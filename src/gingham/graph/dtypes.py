@@ -40,5 +40,7 @@ float32 = DType("float32", "float", 4)
 float64 = DType("float64", "float", 8)
 # For bit work inside kernels only: no tensor has this type.
 uint32 = DType("uint32", "unsigned", 4)
+# Addresses on a GPU. Unlike int32 it never overflows, which a target's compiler may rely on.
+index32 = DType("index32", "signed", 4)
 
 TENSOR_DTYPES = (boolean, uint8, int8, int16, int32, int64, float32, float64)

@@ -20,7 +20,8 @@ class Expr:
     """`op` applied to `args`. The leaves keep their detail in `attr`:
 
     const: the number. scalar: its position among the program's run-time scalars.
-    index: an `Index`. load: (source, indices). total: nothing; it is the kernel's reduction.
+    index: an `Index`. load: (source, indices). formula: an `Expr` that the host evaluates.
+    total: the result of the kernel's reduction; its number, where there are several.
     """
 
     __slots__ = ("__weakref__", "args", "attr", "dtype", "op")

@@ -205,4 +205,4 @@ def _can_share_kernel(group: Group, limits: Limits) -> bool:
         return False
     buffers = {source for source, _ in loads + early} | written.keys()
     nodes = ex.walk(stage.body for stage in group.stages)
-    return len(buffers) <= limits.max_buffers and len(nodes) <= MAX_NODES
+    return limits.admits(len(buffers), nodes) and len(nodes) <= MAX_NODES

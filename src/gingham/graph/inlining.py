@@ -48,7 +48,7 @@ def inline(roots: list[Value], limits: Limits) -> dict[Computed, Expr]:
 
     for value in values:
         body = ex.rewrite(value.body, expand)
-        if len(sources(body)) >= limits.max_buffers:
+        if not limits.admits(len(sources(body)) + 1, ex.walk([body])):
             stored |= sources(value.body)
             body = value.body
         bodies[value] = body

@@ -32,6 +32,8 @@ class Store:
     indices: Shape
     value: Expr
     accumulate: bool = False
+    # One int32 that must be zero, or none of the kernel's stores happen.
+    gate: Buffer | None = None
 
 
 @dataclass(frozen=True)

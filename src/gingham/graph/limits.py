@@ -1,6 +1,10 @@
-"""What the graph passes need to know about a target."""
+"""What the graph passes and the runtime need to know about a target."""
 
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from gingham.graph.expr import Expr
 
 
 @dataclass(frozen=True)
@@ -11,3 +15,14 @@ class Limits:
     max_buffers: int
     # Every buffer starts at a multiple of this many bytes.
     alignment: int
+    # The most run-time scalars that one kernel may take.
+    max_scalars: int = sys.maxsize
+    # Temporaries share a block of memory only within this many bytes of its start.
+    max_block_bytes: int = sys.maxsize
+    has_float64: bool = True
+    # Whether the host reads and writes the device's memory in place.
+    shares_host_memory: bool = True
+
+    def admits(self, buffers: int, nodes: Iterable[Expr]) -> bool:
+        scalars = sum(node.op == "scalar" for node in nodes)
+        return buffers <= self.max_buffers and scalars <= self.max_scalars

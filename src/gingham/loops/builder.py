@@ -6,11 +6,11 @@ That leaves a target's compiler nothing to do but select instructions, which kee
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 from gingham.graph.dtypes import DType, boolean, int64
-from gingham.graph.expr import COMPARISONS, ON_BOOLEANS
+from gingham.graph.expr import COMPARISONS, ON_BOOLEANS, Expr
 from gingham.graph.index import Index
 from gingham.graph.kernel import Buffer
 from gingham.loops import ir
@@ -35,16 +35,17 @@ def constant_of(value: Int) -> int | None:
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.function = ir.Function()
+    def __init__(self, index_dtype: DType = int64, threads: int = 1) -> None:
+        self.index_dtype = index_dtype
+        self.function = ir.Function(threads=threads)
         self._blocks: list[list[ir.Statement]] = [self.function.body]
         self._known: list[dict[object, Reg]] = [{}]
         self._numbers = itertools.count()
         self._arguments: dict[ir.Argument, int] = {}
         self._memories: dict[Buffer, Memory] = {}
         self._written: set[Memory] = set()
-        # The launch's marker comes first in local memory.
-        self.marker = self.local(int64, 1)
+        # The depth of the innermost branch that loads may not leave.
+        self._fence = 0
 
     def finish(self, label: str, tasks: Index, flops: Index) -> ir.Launch:
         written = tuple(b for b, memory in self._memories.items() if memory in self._written)
@@ -56,6 +57,8 @@ class Builder:
         self, op: str, dtype: DType, lanes: int, args: tuple[Reg, ...] = (), attr: Any = None
     ) -> Reg:
         depth = max((arg.depth for arg in args), default=0)
+        if op == "load":
+            depth = max(depth, self._fence)
         key = (op, dtype, lanes, args, repr(attr) if op == "const" else attr)
         found = self._known[depth].get(key)
         if found is None:
@@ -72,38 +75,47 @@ class Builder:
         self._blocks[-1].append(reg)
         return reg
 
-    def const(self, number: float, dtype: DType = int64, lanes: int = 1) -> Reg:
+    def const(self, number: float, dtype: DType | None = None, lanes: int = 1) -> Reg:
+        dtype = dtype or self.index_dtype
         return self._emit("const", dtype, lanes, attr=(float if dtype.is_float else int)(number))
 
     def reg(self, value: Int) -> Reg:
         return self.const(value) if isinstance(value, int) else value
 
     def task(self) -> Reg:
-        return self._emit("task", int64, 1)
+        return self._emit("task", self.index_dtype, 1)
+
+    def thread(self) -> Reg:
+        is_alone = self.function.threads == 1
+        return self.const(0) if is_alone else self._emit("thread", self.index_dtype, 1)
 
     def _position(self, argument: ir.Argument) -> int:
         return self._arguments.setdefault(argument, len(self._arguments))
 
     def size_parameter(self, size: Index) -> Reg:
         """A size passed at launch, even a constant one: kernels that differ only in it are one."""
-        return self._emit("parameter", int64, 1, attr=self._position(ir.SizeArgument(size)))
+        return self._parameter(ir.SizeArgument(size), self.index_dtype)
+
+    def _parameter(self, argument: ir.Argument, dtype: DType) -> Reg:
+        self.function.numbers[self._position(argument)] = dtype
+        return self._emit("parameter", dtype, 1, attr=self._position(argument))
 
     def size(self, size: Index) -> Reg:
         return self.const(size) if isinstance(size, int) else self.size_parameter(size)
 
-    def scalar(self, position: int, dtype: DType) -> Reg:
-        return self._emit("parameter", dtype, 1, attr=self._position(ir.ScalarArgument(position)))
+    def scalar(self, formula: Expr) -> Reg:
+        return self._parameter(ir.ScalarArgument(formula), formula.dtype)
 
     def op(self, op: str, *operands: Int) -> Reg:
         """Apply an op lane by lane. Scalars are spread, and plain ints take the others' type."""
         regs = [operand for operand in operands if isinstance(operand, Reg)]
-        dtype = regs[-1].dtype if regs else int64
+        dtype = regs[-1].dtype if regs else self.index_dtype
         lanes = max((reg.lanes for reg in regs), default=1)
         args = tuple(
             self.splat(x, lanes) if isinstance(x, Reg) else self.const(x, dtype, lanes)
             for x in operands
         )
-        if dtype is int64 and len(args) == 2 and (folded := self._fold(op, *args)):
+        if dtype is self.index_dtype and len(args) == 2 and (folded := self._fold(op, *args)):
             return folded
         if op == "fma" and not dtype.is_float:
             return self.op("add", self.op("mul", *args[:2]), args[2])
@@ -115,7 +127,7 @@ class Builder:
     def _fold(self, op: str, left: Reg, right: Reg) -> Reg | None:
         a, b = constant_of(left), constant_of(right)
         if a is not None and b is not None and op in _FOLDS and max(abs(a), abs(b)) < 2**31:
-            return self.const(_FOLDS[op](a, b), int64, left.lanes)
+            return self.const(_FOLDS[op](a, b), left.dtype, left.lanes)
         if (op, b) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)) or (op, a) == ("mul", 0):
             return left
         if (op, a) in (("add", 0), ("mul", 1)) or (op, b) == ("mul", 0):
@@ -212,7 +224,8 @@ class Builder:
         return self._memories[buffer]
 
     def local(self, dtype: DType, count: int) -> Memory:
-        memory = Memory(dtype, offset=self.function.local_bytes)
+        memory = Memory(dtype, offset=self.function.local_bytes, count=count)
+        self.function.locals.append(memory)
         self.function.local_bytes += -(-count * dtype.size // LOCAL_ALIGNMENT) * LOCAL_ALIGNMENT
         return memory
 
@@ -231,6 +244,9 @@ class Builder:
 
     def prefetch(self, memory: Memory, index: Reg) -> None:
         self._blocks[-1].append(ir.Prefetch(memory, index))
+
+    def barrier(self) -> None:
+        self._blocks[-1].append(ir.Barrier())
 
     def variable(self, initial: Reg) -> Variable:
         variable = Variable(len(self.function.variables), initial.dtype, initial.lanes)
@@ -261,7 +277,8 @@ class Builder:
             if first < last:
                 yield self.const(first)
             return
-        counter = Reg(next(self._numbers), "counter", int64, 1, (), None, len(self._blocks))
+        depth = len(self._blocks)
+        counter = Reg(next(self._numbers), "counter", self.index_dtype, 1, (), None, depth)
         with self._block() as body:
             yield counter
         self._blocks[-1].append(ir.Loop(counter, self.reg(start), self.reg(stop), step, body))
@@ -271,3 +288,12 @@ class Builder:
         with self._block() as body:
             yield
         self._blocks[-1].append(ir.If(condition, body))
+
+    @contextmanager
+    def only_if(self, condition: Reg) -> Iterator[None]:
+        """A branch whose loads stay inside, since they may be invalid when it is not taken."""
+        outer = self._fence
+        with nullcontext() if constant_of(condition) else self.when(condition):
+            self._fence = len(self._blocks) - 1
+            yield
+        self._fence = outer

@@ -1,12 +1,13 @@
 """The loop IR: typed registers, structured loops and flat buffers.
 
-A function runs once for each task of a launch. A register is a scalar, or a vector of `lanes`.
+A function runs once for each task of a launch: on one thread of a CPU, or on a group of a GPU's
+threads. A register is a scalar, or a vector of `lanes`.
 
 | op | arguments | `attr` |
 |---|---|---|
 | const | | the number |
 | parameter | | its position among the function's parameters |
-| task | | |
+| task thread | | |
 | add sub mul div udiv rem neg abs min max and or xor shl shr | operands of the result's type | |
 | sqrt floor ceil trunc round fma | float operands | |
 | lt le eq ne isnan select cast bitcast | as usual | |
@@ -27,17 +28,19 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from gingham.graph.dtypes import DType
+from gingham.graph.expr import Expr
 from gingham.graph.index import Index
 from gingham.graph.kernel import Buffer
 
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """Global memory passed as parameter `position`, or a thread's own from byte `offset`."""
+    """Global memory passed as parameter `position`, or `count` elements of a task's own."""
 
     dtype: DType
     position: int | None = None
     offset: int = 0
+    count: int = 0
 
     def __str__(self) -> str:
         return f"local{self.offset}" if self.position is None else f"buffer{self.position}"
@@ -107,14 +110,19 @@ class If:
     body: list[Statement]
 
 
-Statement: TypeAlias = Reg | Write | Prefetch | Assign | Loop | If
+@dataclass(frozen=True)
+class Barrier:
+    """Every thread of the task waits here, and then sees the others' writes to local memory."""
+
+
+Statement: TypeAlias = Reg | Write | Prefetch | Assign | Loop | If | Barrier
 
 
 @dataclass(frozen=True)
 class ScalarArgument:
-    """The program's run-time scalar at this position."""
+    """An expression of the program's run-time scalars and nothing else."""
 
-    position: int
+    formula: Expr
 
 
 @dataclass(frozen=True)
@@ -130,9 +138,11 @@ class Function:
     body: list[Statement] = field(default_factory=list)
     buffers: list[Memory] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
-    # Thread-local memory. It is kept between a thread's tasks of one launch, and its first
-    # int64 starts the launch as -1, so that a task can reuse what an earlier one prepared.
+    locals: list[Memory] = field(default_factory=list)
     local_bytes: int = 0
+    # The types of the parameters that are not buffers, by position.
+    numbers: dict[int, DType] = field(default_factory=dict)
+    threads: int = 1
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body, ""))
@@ -150,6 +160,14 @@ class Launch:
     flops: Index
 
 
+def statements(body: list[Statement]) -> Iterator[Statement]:
+    """Every statement in order, nested ones included."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | If):
+            yield from statements(statement.body)
+
+
 def _lines(body: list[Statement], indent: str) -> Iterator[str]:
     for statement in body:
         match statement:
@@ -163,6 +181,8 @@ def _lines(body: list[Statement], indent: str) -> Iterator[str]:
                 yield f"{indent}prefetch {memory}[{index}]"
             case Assign(variable, value):
                 yield f"{indent}{variable} = {value}"
+            case Barrier():
+                yield f"{indent}barrier"
             case Loop(counter, start, stop, step, inner):
                 yield f"{indent}for {counter} in range({start}, {stop}, {step}):"
                 yield from _lines(inner, indent + "  ")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from typing import TypeAlias
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
@@ -12,6 +14,9 @@ from gingham.graph.index import Atom, Axis, Index
 from gingham.graph.kernel import Buffer, Store
 from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import Reg
+
+# The result of a kernel's reduction, or of each by its number.
+Totals: TypeAlias = Reg | Mapping[int, Reg]
 
 
 class Point:
@@ -49,8 +54,11 @@ class Point:
         if isinstance(atom, ix.Lookup):
             assert isinstance(atom.source, Buffer)
             found = builder.load_operand(builder.buffer(atom.source), self.index(atom.operands[0]))
-            at_most = builder.op("min", builder.cast(found, int64), builder.size(atom.extent - 1))
-            return builder.op("max", at_most, 0)
+            # Clamp before narrowing, so that a huge index cannot wrap into range.
+            wide = int64 if found.dtype is int64 else builder.index_dtype
+            last = builder.cast(builder.size(atom.extent - 1), wide)
+            clamped = builder.op("max", builder.op("min", builder.cast(found, wide), last), 0)
+            return builder.cast(clamped, builder.index_dtype)
         assert isinstance(atom, ix.Call)
         left, right = map(self.index, atom.operands)
         if atom.function in ("min", "max"):
@@ -59,7 +67,8 @@ class Point:
             quotient, remainder = builder.divmod(left, right)
         else:
             below_zero = builder.op("lt", builder.op("rem", left, right), 0)
-            quotient = builder.sub(builder.op("div", left, right), builder.cast(below_zero, int64))
+            correction = builder.cast(below_zero, builder.index_dtype)
+            quotient = builder.sub(builder.op("div", left, right), correction)
             remainder = builder.sub(left, builder.mul(quotient, right))
         return quotient if atom.function == "div" else remainder
 
@@ -94,7 +103,7 @@ class Point:
             return builder.load_operand(memory, self.index(address), self.lanes if stride else 1)
         return builder.vector([builder.load_operand(memory, at) for at in self._each_lane(address)])
 
-    def values(self, roots: Iterable[Expr], total: Reg | None = None) -> list[Reg]:
+    def values(self, roots: Iterable[Expr], totals: Totals | None = None) -> list[Reg]:
         """Each expression at every lane. What is the same for all lanes is computed once."""
         builder, roots = self._builder, list(roots)
         regs: dict[Expr, Reg] = {}
@@ -104,23 +113,31 @@ class Point:
                 case "const":
                     regs[expr] = builder.const(expr.attr, expr.dtype)
                 case "scalar":
-                    regs[expr] = builder.scalar(expr.attr, expr.dtype)
+                    regs[expr] = builder.scalar(expr)
+                case "formula":
+                    regs[expr] = builder.scalar(expr.attr)
                 case "index":
                     regs[expr] = self._index_value(expr.attr, expr.dtype)
                 case "load":
                     regs[expr] = self.load(expr.attr[0], expr.attr[1][0])
                 case "total":
-                    assert total
-                    regs[expr] = total
+                    assert totals
+                    regs[expr] = totals[expr.attr] if isinstance(totals, Mapping) else totals
                 case "cast" | "bitcast":
                     regs[expr] = builder.cast(args[0], expr.dtype, expr.op)
                 case op:
                     regs[expr] = builder.op(op, *args)
         return [builder.splat(regs[root], self.lanes) for root in roots]
 
-    def store(self, stores: tuple[Store, ...], total: Reg | None = None) -> None:
+    def store(self, stores: tuple[Store, ...], totals: Totals | None = None) -> None:
+        builder = self._builder
+        gate = next((store.gate for store in stores if store.gate), None)
+        with builder.when(builder.op("eq", self.load(gate, 0), 0)) if gate else nullcontext():
+            self._store(stores, totals)
+
+    def _store(self, stores: tuple[Store, ...], totals: Totals | None) -> None:
         """Compute every value before the first write, since a target may also be an operand."""
-        values = self.values((store.value for store in stores), total)
+        values = self.values((store.value for store in stores), totals)
         for store, value in zip(stores, values, strict=True):
             (address,) = store.indices
             if self._along is None or self._stride(address) == 1:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from gingham.graph import expr as ex
-from gingham.graph.dtypes import boolean, float32, float64, int64
+from gingham.graph.dtypes import boolean, float64, int64
 from gingham.graph.expr import Expr, select
 from gingham.graph.index import Shape
 from gingham.graph.values import Value, compute, full
@@ -205,9 +205,9 @@ def copy(x: Value, source: Value, non_blocking: bool = False) -> Value:
 @lowering("arange.start_out")
 def arange(start: Expr, end: Expr, step: Expr, out: Value) -> Outcome:
     """`out` already has its length, which depends on the numbers."""
-    wide = float64 if out.dtype in (float32, float64) else int64
+    wide = float64 if any(x.dtype.is_float for x in (start, end, step)) else int64
     require(out.dtype is not boolean, "bool")
-    require(wide.is_float or not any(x.dtype.is_float for x in (start, end, step)), "these types")
+    require(out.dtype.is_float or not wide.is_float, "these types")
 
     def value(position: Shape) -> Expr:
         count = ex.from_index(position[0], wide)

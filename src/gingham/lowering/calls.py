@@ -12,10 +12,12 @@ from typing import Any
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
-from gingham.graph.dtypes import DType
+from gingham.graph.dtypes import DType, float64
 from gingham.graph.expr import Expr
+from gingham.graph.formulas import formulas_in
 from gingham.graph.index import SMALLEST_SYMBOL, Index
-from gingham.graph.values import Value
+from gingham.graph.limits import Limits
+from gingham.graph.values import Computed, Value, reachable
 from gingham.lowering import operands as op
 from gingham.lowering.registry import Lowering, Outcome, require
 from gingham.lowering.strides import View
@@ -90,12 +92,13 @@ class Call:
         operands: Sequence[View],
         scalar_count: int,
         sizes: Sequence[int],
+        limits: Limits,
     ) -> None:
         require(all(view.end <= view.capacity for view in operands), "a view past its storage")
         self.scalar_count = scalar_count
         self.views = list(operands)
         self.operand_count = len(operands)
-        self.steps = tuple(self._checked(step, sizes) for step in steps)
+        self.steps = tuple(self._checked(step, sizes, limits) for step in steps)
         self.written = [position for step in self.steps for position in step.written]
         require(not any(operands[n].may_repeat for n in self.written), "an overlapping target")
 
@@ -119,7 +122,7 @@ class Call:
         # All that a plan depends on, other than the sizes that may become symbolic.
         self.structure: Hashable = (self.steps, tuple(patterns), classes, scalar_count)
 
-    def _checked(self, step: Step, sizes: Sequence[int]) -> Step:
+    def _checked(self, step: Step, sizes: Sequence[int], limits: Limits) -> Step:
         positions: dict[Value, int] = {}
 
         def placeholder(position: int) -> Value:
@@ -128,6 +131,8 @@ class Call:
             return value
 
         outcome = step.run(placeholder, 0, sizes)
+        if not limits.has_float64:
+            require(not _computes_in_float64(outcome), "float64, which this device lacks")
         operands = self._operands_of(step.arguments)
         results: list[int | None] = []
         for result in outcome.results:
@@ -150,3 +155,12 @@ class Call:
             elif isinstance(argument, ScalarRef | Expr):
                 found.append(None)
         return found
+
+
+def _computes_in_float64(outcome: Outcome) -> bool:
+    """Arithmetic on Python's numbers alone does not count: the host can do that."""
+    roots = [*outcome.results, *(value for _, value in outcome.writes), outcome.failed]
+    values = reachable(filter(None, roots))
+    bodies = [value.body for value in values if isinstance(value, Computed)]
+    on_device = set(ex.walk(bodies)) - formulas_in(bodies)
+    return float64 in [value.dtype for value in values] + [node.dtype for node in on_device]

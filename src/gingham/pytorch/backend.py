@@ -1,12 +1,13 @@
 """What the registered kernels share. PyTorch takes one registration, but the engine can change."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from gingham.pytorch import private
-from gingham.pytorch.core import Engine
+from gingham.pytorch.core import Engine, as_storage
 from gingham.pytorch.payload import DEVICE_NAME, Storages, payload_of
 
 
@@ -15,28 +16,46 @@ class Backend:
     engine: Engine
     storages: Storages
 
-    def host(
-        self, tensor: torch.Tensor, memory: torch.UntypedStorage | None = None
-    ) -> torch.Tensor:
-        """The CPU tensor that shares a device tensor's memory, good until the next flush."""
-        if memory is None:
-            memory = self.engine.host_storage(payload_of(tensor))
-        alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
-        private.set_conj(alias, tensor.is_conj())
-        private.set_neg(alias, tensor.is_neg())
-        return alias
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A device tensor on the CPU, good until the next flush. Only its own span is fetched."""
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        nbytes = extent(tensor.shape, tensor.stride()) * tensor.itemsize
+        span = (start, start + nbytes) if nbytes else (0, 0)
+        contents = self.engine.host_bytes(payload_of(tensor), *span)
+        return host_twin(tensor, as_storage(contents), offset=0)
 
     def resize_storage(self, storage: Any, nbytes: int) -> None:
         engine, payload = self.engine, storage.payload
         with engine.lock:
             if payload.nbytes:
                 engine.flush("a storage is resized")
-            old = payload.allocation and (payload.allocation, engine.host_bytes(payload))
+            old = payload.allocation and (payload.allocation, engine.host_bytes(payload, 0, nbytes))
             self.storages.resize(storage, nbytes)
             payload.allocation, payload.nbytes = None, nbytes
-            if old and len(kept := old[1][:nbytes]):
-                engine.host_bytes(payload)[: len(kept)] = kept
+            if old and len(kept := old[1]):
+                contents = engine.blank_bytes(payload)[: len(kept)]
+                contents[:] = kept
+                engine.commit(payload, contents)
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a view's first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def host_twin(
+    tensor: torch.Tensor, memory: torch.UntypedStorage, offset: int | None = None
+) -> torch.Tensor:
+    """The CPU tensor that views `memory` as a device tensor views its storage."""
+    twin = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    twin.set_(
+        memory, tensor.storage_offset() if offset is None else offset, tensor.shape, tensor.stride()
+    )
+    private.set_conj(twin, tensor.is_conj())
+    private.set_neg(twin, tensor.is_neg())
+    return twin
 
 
 def require_index_zero(device: Any) -> None:

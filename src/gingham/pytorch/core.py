@@ -4,7 +4,9 @@ import struct
 import threading
 import weakref
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from gingham.errors import GinghamError
@@ -15,11 +17,21 @@ from gingham.pytorch.tape import Entry, after_failure, trace_of
 from gingham.runtime.disk_cache import DiskCache
 from gingham.runtime.journal import Detail, Journal
 from gingham.runtime.kernels import KernelCache
-from gingham.runtime.pool import Pool
-from gingham.runtime.program import CheckFailedError
+from gingham.runtime.pool import Allocation, Pool
+from gingham.runtime.program import CheckFailedError, Verdict
 from gingham.runtime.programs import ProgramCache
+from gingham.runtime.tuning import Tuner
 from gingham.settings import Settings
-from gingham.targets.driver import Bytes, Driver
+from gingham.targets.driver import Bytes, Driver, Memory
+
+
+class _Queued(NamedTuple):
+    """A program whose checks have not been heard from, and what it takes to undo it."""
+
+    verdict: Verdict
+    entries: Sequence[Entry]
+    # Each storage that it writes, and the memory that this had before.
+    written: list[tuple[Payload, Allocation | None]]
 
 
 class Engine:
@@ -29,9 +41,12 @@ class Engine:
         self.driver = driver
         self.lock = threading.RLock()
         self.journal = Journal(settings.debug)
-        self.pool = Pool(driver)
-        kernels = KernelCache(driver, DiskCache(settings.cache_dir), self.journal)
-        self._programs = ProgramCache(driver, kernels, self.journal, settings.fusion)
+        self.pool = Pool(driver, torch.OutOfMemoryError)
+        disk = DiskCache(settings.cache_dir)
+        kernels = KernelCache(driver, disk, self.journal)
+        tuner = Tuner(driver, disk, self.journal, settings.tuning_seconds)
+        self._programs = ProgramCache(driver, kernels, tuner, self.journal, settings.fusion)
+        self._queued: _Queued | None = None
         self.generator = torch.default_generator.clone_state().manual_seed(torch.initial_seed())
         # By description: the signature, or why the op has none.
         self.signatures: dict[tuple[object, ...], Signature | str] = {}
@@ -42,31 +57,55 @@ class Engine:
         self.backward_depth = 0
         self.tape_has_backward = False
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no op can still run, or run again."""
+        return not self.tape and self._queued is None
+
     def flush(self, cause: str) -> None:
         """Run the tape. If that fails, no existing storage has changed, and the tape is dropped."""
         with self.lock:
+            self.cut(cause)
+            self.settle()
+
+    def cut(self, cause: str) -> None:
+        """Like `flush`, but a GPU is not waited for: its failure raises at the next of either."""
+        with self.lock:
             self.uploaded_bytes = 0
             self.tape_has_backward = False
-            entries = self.tape[:]
-            if not entries:
+            if not self.tape:
                 return
+            self.settle()
+            entries = self.tape[:]
             if self.journal.level:
                 self.journal.tell(Detail.EVENTS, f"cut after {len(entries)} ops: {cause}")
             try:
-                self._run(entries, finishes=entries)
+                self._run(entries, is_tape=True)
             except CheckFailedError as failure:
                 raise self._salvage(entries, failure.position) from None
             except Exception as error:
                 self._abandon(entries, error)
-                if isinstance(error, MemoryError):
-                    raise torch.OutOfMemoryError(f"gingham {error}") from None
                 raise
 
+    def settle(self) -> None:
+        """Hear from the queued program. If it failed, it is put back before the ops since."""
+        if self._queued is None:
+            return
+        verdict, entries, written = self._queued
+        interrupts.hold()
+        try:
+            self._queued = None
+            verdict.wait()
+        except CheckFailedError as failure:
+            for payload, allocation in written:
+                payload.allocation, payload.is_pending = allocation, True
+            self.tape[:0] = entries
+            raise self._salvage(self.tape[:], failure.position) from None
+        finally:
+            interrupts.release()
+
     def _run(
-        self,
-        entries: Sequence[Entry],
-        keep: Collection[Payload] = (),
-        finishes: Sequence[Entry] = (),
+        self, entries: Sequence[Entry], keep: Collection[Payload] = (), is_tape: bool = False
     ) -> None:
         trace, payloads = trace_of(entries, keep)
         program = self._programs.get(trace)
@@ -75,10 +114,16 @@ class Engine:
         inputs = [payloads[slot].allocation for slot in program.input_slots]
         interrupts.hold()
         try:
-            for slot, allocation in program.run(inputs, scalars, self.pool, self.journal):  # type: ignore[arg-type]
+            outputs, verdict = program.run(inputs, scalars, self.pool, self.journal)  # type: ignore[arg-type]
+            if verdict and is_tape:
+                written = [(p, p.allocation) for p in payloads if p.is_pending]
+                self._queued = _Queued(verdict, entries, written)
+            elif verdict:
+                verdict.wait()
+            for slot, allocation in outputs:
                 payloads[slot].allocation = allocation
-            if finishes:
-                self._remove(finishes, payloads)
+            if is_tape:
+                self._remove(entries, payloads)
         finally:
             interrupts.release()
 
@@ -140,15 +185,46 @@ class Engine:
         )
         return error
 
-    def host_bytes(self, payload: Payload) -> Bytes:
-        """The storage's memory. The caller has run any pending op that it depends on."""
-        require_contents(payload)
+    def _memory(self, payload: Payload) -> Memory:
         if payload.allocation is None:
             payload.allocation = self.pool.allocate(payload.nbytes)
-        return self.driver.host_view(payload.allocation.memory)[: payload.nbytes]
+        return payload.allocation.memory
+
+    def host_bytes(self, payload: Payload, start: int = 0, stop: int | None = None) -> Bytes:
+        """The storage's memory, or a copy. The caller has run any pending op that writes it."""
+        self.settle()
+        require_contents(payload)
+        stop = payload.nbytes if stop is None else min(stop, payload.nbytes)
+        if not self.driver.limits.shares_host_memory:
+            self.journal.bytes_to_host += stop - start
+        return self.driver.fetch(self._memory(payload), start, stop)()
 
     def host_storage(self, payload: Payload) -> torch.UntypedStorage:
-        return torch.from_numpy(self.host_bytes(payload)).untyped_storage()
+        return as_storage(self.host_bytes(payload))
+
+    def blank_bytes(self, payload: Payload) -> Bytes:
+        """Room for the storage's new contents, to be filled and given to `commit`."""
+        payload.error = None
+        if self.driver.limits.shares_host_memory:
+            return self.host_bytes(payload)
+        return np.empty(payload.nbytes, np.uint8)
+
+    def commit(self, payload: Payload, contents: Bytes) -> None:
+        """Make changes to `host_bytes` or `blank_bytes` count. The caller gives them up."""
+        if not self.driver.limits.shares_host_memory:
+            self.journal.bytes_to_device += contents.nbytes
+            self.driver.write(self._memory(payload), contents)
+
+    def adopt(self, payload: Payload, contents: Bytes) -> None:
+        """Give a new storage these bytes, with no copy where the memory is the host's."""
+        if self.driver.limits.shares_host_memory:
+            payload.allocation = self.pool.adopt(contents)
+        else:
+            self.commit(payload, contents)
+
+
+def as_storage(contents: Bytes) -> torch.UntypedStorage:
+    return torch.from_numpy(contents).untyped_storage()
 
 
 def _spoil(payloads: Collection[Payload], error: BaseException) -> None:

@@ -25,7 +25,7 @@ def cut_before_op(engine: Engine, signature: Signature, arguments: Sequence[Any]
     """Called only when the tape holds a backward pass, or `LOOP_OPS` ops."""
     tape = engine.tape
     if len(tape) >= MAX_OPS:
-        engine.flush("the tape is full")
+        engine.cut("the tape is full")
     if engine.backward_depth or not tape:
         return
     tracked = []
@@ -34,9 +34,9 @@ def cut_before_op(engine: Engine, signature: Signature, arguments: Sequence[Any]
     if engine.tape_has_backward:
         # A weight is older than the tape; the last step's loss is not.
         if any(is_ours(x) and payload_of(x).allocation is not None for x in tracked):
-            engine.flush("the next forward pass begins")
+            engine.cut("the next forward pass begins")
     elif not tracked and signature is tape[0].signature:
-        engine.flush("a loop came round")
+        engine.cut("a loop came round")
 
 
 def cut_before_upload(engine: Engine, nbytes: int) -> None:
@@ -44,7 +44,7 @@ def cut_before_upload(engine: Engine, nbytes: int) -> None:
         torch.is_grad_enabled() or engine.tape_has_backward or engine.backward_depth
     )
     if is_inference and len(engine.tape) >= BATCH_OPS:
-        engine.flush("the next batch arrives")
+        engine.cut("the next batch arrives")
     elif engine.uploaded_bytes > MAX_UPLOADED_BYTES:
-        engine.flush("the tape holds too much data")
+        engine.cut("the tape holds too much data")
     engine.uploaded_bytes += nbytes

@@ -1,4 +1,4 @@
-"""Runs an op that has no lowering on PyTorch's CPU kernel, over the device's own memory."""
+"""Runs an op that has no lowering on PyTorch's CPU kernel, over the device's memory or a copy."""
 
 import contextlib
 import functools
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gingham.pytorch import private
-from gingham.pytorch.backend import Backend, mixed_devices, require_index_zero
+from gingham.pytorch.backend import Backend, host_twin, mixed_devices, require_index_zero
+from gingham.pytorch.core import as_storage
 from gingham.pytorch.payload import DEVICE_NAME, is_ours, payload_of, set_view
 from gingham.runtime.journal import Detail
 
@@ -47,10 +48,9 @@ def fall_back(
         if not is_ours(tensor) and tensor.dim() and not takes_host_indices(op):
             raise mixed_devices(op, tensor.device)
     ours = [tensor for tensor in tensors if is_ours(tensor)]
-    # Batch norm updates its running statistics, though its schema does not say so.
-    writes = schema.is_mutable or "batch_norm" in schema.name
+    written = list(filter(is_ours, _tensors_in(_written_arguments(schema, args, kwargs))))
     with engine.lock:
-        if writes or any(payload_of(tensor).is_pending for tensor in ours):
+        if written or any(payload_of(tensor).is_pending for tensor in ours):
             engine.flush(f"{op} runs on the host")
         outs = _tensors_in(kwargs.get(item.name) for item in schema.arguments if item.is_out)
         call = _HostCall(backend, ours, [tensor for tensor in outs if not tensor.numel()])
@@ -59,6 +59,7 @@ def fall_back(
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         with _drawing_from(engine.generator) if is_random else contextlib.nullcontext():
             result = op(*args, **kwargs)
+        call.write_back(written)
         call.follow_resizes()
         result = _map_nested(call.to_device, result)
 
@@ -69,14 +70,22 @@ def fall_back(
     return result
 
 
+def _written_arguments(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    for position, item in enumerate(schema.arguments):
+        # Batch norm updates its running statistics, though its schema does not say so.
+        if item.is_write or item.name.startswith("running_"):
+            yield args[position] if position < len(args) else kwargs.get(item.name)
+
+
 class _HostCall:
     """The CPU twins of one op's tensors."""
 
     def __init__(self, backend: Backend, tensors: list[Tensor], empty_outs: list[Tensor]) -> None:
         self._backend = backend
         # Views of one storage share one on the host too, so that PyTorch sees their overlaps.
-        memory = functools.cache(backend.engine.host_storage)
-        self._twins = {id(x): (x, backend.host(x, memory(payload_of(x)))) for x in tensors}
+        self._bytes = functools.cache(backend.engine.host_bytes)
+        memory = functools.cache(lambda payload: as_storage(self._bytes(payload)))
+        self._twins = {id(x): (x, host_twin(x, memory(payload_of(x)))) for x in tensors}
         # The op will grow these, and only PyTorch's own memory can grow.
         for out in filter(is_ours, empty_outs):
             self._twins[id(out)] = out, torch.empty(out.shape, dtype=out.dtype, device="cpu")
@@ -92,12 +101,16 @@ class _HostCall:
             return torch.device("cpu")
         return self._twins[id(value)][1] if id(value) in self._twins else value
 
+    def write_back(self, tensors: list[Tensor]) -> None:
+        for payload in dict.fromkeys(map(payload_of, tensors)):
+            self._backend.engine.commit(payload, self._bytes(payload))
+
     def follow_resizes(self) -> None:
         for tensor, host in self._twins.values():
             if host.untyped_storage().data_ptr() not in self._lent:
                 if host.shape != tensor.shape:
                     tensor.resize_(host.shape).as_strided_(host.shape, host.stride())
-                    self._backend.host(tensor).copy_(host)
+                    tensor.copy_(host)
             elif (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
                 _view_like(tensor, tensor.untyped_storage(), host)
 
@@ -122,7 +135,7 @@ class _HostCall:
         if storage is None:
             storage = tensor.untyped_storage()
             contents = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory)
-            payload.allocation = self._backend.engine.pool.adopt(contents.numpy())
+            self._backend.engine.adopt(payload, contents.numpy())
             if memory.nbytes():
                 self._lent[memory.data_ptr()] = storage
         _view_like(tensor, storage, host)

@@ -47,7 +47,10 @@ class DeviceModule(types.ModuleType):
         return contextlib.nullcontext()
 
     def synchronize(self, device: Any = None) -> None:
-        self.backend.engine.flush("synchronize")
+        engine = self.backend.engine
+        with engine.lock:
+            engine.flush("synchronize")
+            engine.driver.finish()
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]

@@ -10,6 +10,7 @@ import torch
 
 from gingham.pytorch import private
 from gingham.pytorch.backend import Backend, require_index_zero
+from gingham.pytorch.core import as_storage
 from gingham.pytorch.payload import DEVICE_NAME, is_ours
 
 
@@ -40,7 +41,10 @@ def patch_storages(backend: Backend) -> None:
                 return stock(storage, *args)
             with backend.engine.lock:
                 backend.engine.flush("a storage is used directly")
-                result = stock(backend.engine.host_storage(storage.payload), *args)
+                contents = backend.engine.host_bytes(storage.payload)
+                result = stock(as_storage(contents), *args)
+                if writes:
+                    backend.engine.commit(storage.payload, contents)
                 if not isinstance(result, storage_class):
                     return result
                 return storage if writes else result.to(device=storage.device)

@@ -124,7 +124,7 @@ def _learn(engine: Engine, description: tuple[Any, ...]) -> Signature | str:
     if len(engine.signatures) >= MAX_SIGNATURES:
         engine.signatures.clear()
     try:
-        engine.signatures[description] = make_signature(description)
+        engine.signatures[description] = make_signature(description, engine.driver.limits)
     except UnsupportedError as unsupported:
         engine.signatures[description] = f"not lowered for {unsupported}"
     return engine.signatures[description]
@@ -153,6 +153,7 @@ def _record_with_host_tensors(
 
 def _change_types(engine: Engine, signature: Signature, payloads: list[Payload]) -> str | None:
     """A tape sees each storage as one type, so `view(dtype)` starts a new tape."""
+    engine.settle()
     written = {payloads[position] for position in signature.call.written}
     for payload in set(payloads) - written:
         require_contents(payload)

@@ -14,6 +14,7 @@ import torch
 
 from gingham.graph import expr as ex
 from gingham.graph.dtypes import TENSOR_DTYPES, DType, boolean, float32, float64, int64
+from gingham.graph.limits import Limits
 from gingham.lowering.calls import Call, ScalarRef, SizeRef, Step, TensorRef
 from gingham.lowering.registry import Lowering, require
 from gingham.lowering.strides import View, packed
@@ -175,7 +176,7 @@ def _described_default(parameter: Parameter) -> Any:
     return Fixed(type(default), default) if is_number else default
 
 
-def make_signature(description: tuple[Any, ...]) -> Signature:
+def make_signature(description: tuple[Any, ...], limits: Limits) -> Signature:
     """`description` is: the op, the default dtype, the keywords' names, then each argument."""
     op, default_dtype, keywords, *described = description
     positional = op.parameters[: len(described) - len(keywords)]
@@ -192,7 +193,7 @@ def make_signature(description: tuple[Any, ...]) -> Signature:
 
     each = _each_element(arguments) if op.over_lists else [arguments]
     steps = [Step(op.lowering, one, op.in_place) for one in each]
-    call = Call(steps, reader.views, len(reader.formats), reader.sizes)
+    call = Call(steps, reader.views, len(reader.formats), reader.sizes, limits)
     results = [n if n is None else _result(call.views[n]) for s in call.steps for n in s.results]
     dtypes = [torch_dtype(view.dtype) for view in reader.views]
     return Signature(op, call, description, dtypes, results, "".join(reader.formats))

@@ -51,7 +51,7 @@ def watch_training(backend: Backend, guard: Guard) -> None:
 
     def after_step(*_: Any) -> None:
         try:
-            backend.engine.flush("an optimizer step ended")
+            backend.engine.cut("an optimizer step ended")
         finally:
             interrupts.release(depth=1)
 

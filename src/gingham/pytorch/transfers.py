@@ -12,7 +12,8 @@ from torch import Tensor
 from gingham.graph.dtypes import TENSOR_DTYPES
 from gingham.lowering.strides import packed
 from gingham.pytorch import private
-from gingham.pytorch.backend import Backend, require_index_zero
+from gingham.pytorch.backend import Backend, extent, host_twin, require_index_zero
+from gingham.pytorch.core import as_storage
 from gingham.pytorch.cuts import cut_before_upload
 from gingham.pytorch.fallback import fall_back
 from gingham.pytorch.payload import is_ours, payload_of, set_view
@@ -27,12 +28,6 @@ def _strides_for(shape: Sequence[int], memory_format: torch.memory_format | None
     if memory_format in (None, torch.contiguous_format) and min(shape, default=0) >= 0:
         return packed(tuple(shape))
     return torch.empty(shape, device="meta", memory_format=memory_format).stride()
-
-
-def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 class Transfers:
@@ -72,7 +67,7 @@ class Transfers:
         if len(shape) != len(strides) or min((*shape, *strides), default=0) < 0:
             raise RuntimeError(f"no tensor can have the sizes {shape} and the strides {strides}")
         dtype = dtype or torch.get_default_dtype()
-        nbytes = _extent(shape, strides) * dtype.itemsize
+        nbytes = extent(shape, strides) * dtype.itemsize
         tensor, payload = self._backend.storages.tensor(shape, None, dtype, nbytes)
         if tensor.stride() != tuple(strides):
             set_view(tensor, tensor.untyped_storage(), 0, shape, strides)
@@ -85,7 +80,7 @@ class Transfers:
             return tensor
         strides, offset = _strides_for(shape, memory_format), int(tensor.storage_offset())
         storage = tensor.untyped_storage()
-        nbytes = (offset + _extent(shape, strides)) * tensor.itemsize
+        nbytes = (offset + extent(shape, strides)) * tensor.itemsize
         if 0 not in shape and nbytes > storage.nbytes():
             self._backend.resize_storage(storage, nbytes)
         set_view(tensor, storage, offset, shape, strides)
@@ -128,7 +123,9 @@ class Transfers:
             )
             if tensor.stride() != source.stride():
                 set_view(tensor, tensor.untyped_storage(), 0, source.shape, source.stride())
-            ctypes.memmove(engine.host_bytes(payload).ctypes.data, source.data_ptr(), nbytes)
+            contents = engine.blank_bytes(payload)
+            ctypes.memmove(contents.ctypes.data, source.data_ptr(), nbytes)
+            engine.commit(payload, contents)
         return tensor
 
     def copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -138,7 +135,7 @@ class Transfers:
         with engine.lock:
             if not is_ours(target):
                 engine.flush("a tensor is read")
-                target.copy_(backend.host(source))
+                target.copy_(backend.read(source))
             elif not is_ours(source):
                 self._upload(target, source)
             elif any(x.is_neg() or x.is_conj() for x in (target, source)):
@@ -152,13 +149,21 @@ class Transfers:
         engine, payload = self._backend.engine, payload_of(target)
         cut_before_upload(engine, payload.nbytes)
         is_new = payload.allocation is None and not payload.is_pending
-        if is_new or not engine.tape:
-            payload.error = None
-            self._backend.host(target).copy_(source)
+        loses_nothing = engine.driver.limits.shares_host_memory or (
+            target.nbytes == payload.nbytes and target.is_contiguous()
+        )
+        if is_new or (engine.is_idle and loses_nothing):
+            self._overwrite(target, source)
         else:
             staged = self.empty(source.shape, dtype=target.dtype)
-            self._backend.host(staged).copy_(source)
+            self._overwrite(staged, source)
             self.copy(target, staged)
+
+    def _overwrite(self, target: Tensor, source: Tensor) -> None:
+        engine, payload = self._backend.engine, payload_of(target)
+        contents = engine.blank_bytes(payload)
+        host_twin(target, as_storage(contents)).copy_(source)
+        engine.commit(payload, contents)
 
     def item(self, tensor: Tensor) -> Any:
         engine = self._backend.engine
@@ -166,7 +171,7 @@ class Transfers:
             engine.flush("a number is read")
             numpy_type = _NUMPY_TYPES.get(tensor.dtype)
             if numpy_type is None or tensor.numel() != 1:
-                return aten._local_scalar_dense.default(self._backend.host(tensor))
+                return aten._local_scalar_dense.default(self._backend.read(tensor))
             start = int(tensor.storage_offset()) * tensor.itemsize
-            contents = engine.host_bytes(payload_of(tensor))[start : start + tensor.itemsize]
+            contents = engine.host_bytes(payload_of(tensor), start, start + tensor.itemsize)
             return contents.view(numpy_type).item()

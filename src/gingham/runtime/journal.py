@@ -21,6 +21,8 @@ class Journal:
     plans: int = 0
     compiles: int = 0
     launches: int = 0
+    bytes_to_device: int = 0
+    bytes_to_host: int = 0
     fallbacks: Counter[str] = field(default_factory=Counter)
 
     def shows(self, detail: Detail) -> bool:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable, Sequence
 
 from gingham.targets.driver import Bytes, Driver, Memory
 
@@ -22,8 +23,8 @@ class Allocation:
 
 
 class Pool:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, error: type[Exception] = MemoryError) -> None:
+        self._driver, self._error = driver, error
         # For each allocation: its size, and its block if that is the pool's to keep.
         self._lent: dict[weakref.ref[Allocation], tuple[Memory | None, int]] = {}
         # An allocation dies on any thread, at any moment. So its end is only noted here, and by
@@ -34,7 +35,7 @@ class Pool:
         self._idle_bytes = 0
         self._in_use = 0
         self._high_water = 0
-        self._arena = driver.allocate(0)
+        self._arenas: dict[int, Memory] = {}
         self.peak = 0
 
     @property
@@ -44,7 +45,7 @@ class Pool:
 
     @property
     def reserved(self) -> int:
-        return self.in_use + self._idle_bytes + self._arena.nbytes
+        return self.in_use + self._idle_bytes + sum(a.nbytes for a in self._arenas.values())
 
     def allocate(self, nbytes: int) -> Allocation:
         self._collect()
@@ -54,37 +55,43 @@ class Pool:
             self._idle_bytes -= size
             return self._track(blocks.pop(), nbytes, is_pooled=True)
         self._release(down_to=SPARE_BYTES + max(self._high_water - self._in_use - size, 0))
-        return self._track(self._fresh(size), nbytes, is_pooled=True)
+        return self._track(self._fresh(size, self._driver.allocate), nbytes, is_pooled=True)
 
     def adopt(self, contents: Bytes) -> Allocation:
         self._collect()
-        return self._track(self._driver.adopt(contents), contents.nbytes, is_pooled=False)
+        memory = self._fresh(contents.nbytes, lambda _: self._driver.adopt(contents))
+        return self._track(memory, contents.nbytes, is_pooled=False)
 
-    def arena(self, nbytes: int) -> Memory:
+    def arenas(self, sizes: Sequence[int]) -> list[Memory]:
         """Room for a program's temporaries. Programs run one at a time, so all share it."""
-        if self._arena.nbytes < nbytes:
-            self._arena = self._driver.allocate(0)
-            self._arena = self._fresh(nbytes)
-        self.peak = max(self.peak, self._in_use + nbytes)
-        return self._arena
+        arenas = []
+        for number, nbytes in enumerate(sizes):
+            if number not in self._arenas or self._arenas[number].nbytes < nbytes:
+                self._arenas.pop(number, None)
+                self._arenas[number] = self._fresh(nbytes, self._driver.allocate)
+            arenas.append(self._arenas[number])
+        self.peak = max(self.peak, self._in_use + sum(sizes))
+        return arenas
 
     def empty(self) -> None:
         self._collect()
         self._release(down_to=0)
-        self._arena = self._driver.allocate(0)
+        self._arenas.clear()
         self._high_water = self._in_use
+        # A device frees a block only once the launches that use it have ended.
+        self._driver.finish()
 
-    def _fresh(self, nbytes: int) -> Memory:
+    def _fresh(self, nbytes: int, allocate: Callable[[int], Memory]) -> Memory:
         try:
-            return self._driver.allocate(nbytes)
+            return allocate(nbytes)
         except MemoryError:
-            self._release(down_to=0)
+            self.empty()
         try:
-            return self._driver.allocate(nbytes)
-        except MemoryError:
-            raise MemoryError(
-                f"tried to allocate {nbytes / 2**20:,.0f} MiB with {self._in_use / 2**20:,.0f} MiB "
-                "in use; use a smaller batch or model"
+            return allocate(nbytes)
+        except MemoryError as error:
+            raise self._error(
+                f"gingham tried to allocate {nbytes / 2**20:,.0f} MiB with "
+                f"{self._in_use / 2**20:,.0f} MiB in use ({error}); use a smaller batch or model"
             ) from None
 
     def _track(self, memory: Memory, nbytes: int, is_pooled: bool) -> Allocation:

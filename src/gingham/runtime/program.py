@@ -1,7 +1,7 @@
 """A plan is a graph's compiled launches. A program is a plan with its sizes known."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from gingham.graph import index as ix
@@ -11,7 +11,7 @@ from gingham.graph.memory import Lifetime, plan_memory
 from gingham.loops.ir import Argument, ScalarArgument
 from gingham.runtime.journal import Detail, Journal
 from gingham.runtime.pool import Allocation, Pool
-from gingham.targets.driver import Address, BoundLaunch, Driver, Scalar
+from gingham.targets.driver import Address, BoundLaunch, Bytes, Driver
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,10 @@ class CompiledLaunch:
 @dataclass(frozen=True)
 class Plan:
     launches: list[CompiledLaunch]
-    outputs: dict[int, Buffer]
-    checks: dict[Buffer, int]
+    outputs: dict[int, Buffer] = field(default_factory=dict)
+    checks: dict[Buffer, int] = field(default_factory=dict)
+    # Where a device that does not stop at a failed check tells of it.
+    status: Buffer | None = None
 
 
 class CheckFailedError(Exception):
@@ -39,13 +41,24 @@ class CheckFailedError(Exception):
         self.position = position
 
 
-class Program:
-    """Its regions are the arena, then the inputs, then the outputs that need new memory."""
+class Verdict:
+    """Whether a program that may still be running passed its checks."""
 
-    def __init__(self, plan: Plan, sizes: Mapping[Symbol, int], driver: Driver) -> None:
-        self._plan, self._sizes = plan, sizes
+    def __init__(self, status: Callable[[], Bytes]) -> None:
+        self._status = status
+
+    def wait(self) -> None:
+        if status := int(self._status().view("int32")[0]):
+            raise CheckFailedError(status - 1)
+
+
+class Program:
+    """Its regions are the inputs, then the outputs that need new memory, then the arenas."""
+
+    def __init__(self, plan: Plan, sizes: Mapping[Symbol, int] | None, driver: Driver) -> None:
+        self._plan, self._sizes, self._driver = plan, sizes, driver
         lifetimes = self._lifetimes()
-        kept = set(plan.outputs.values())
+        kept = {*plan.outputs.values(), plan.status}
         inputs = {buffer: buffer.slot for buffer in lifetimes if buffer.slot is not None}
         fresh = [buffer for buffer in lifetimes if buffer in kept and buffer not in inputs]
         temporaries = [b for b in lifetimes if b not in kept and b not in inputs]
@@ -53,19 +66,20 @@ class Program:
             [lifetimes[buffer] for buffer in temporaries],
             [lifetimes[buffer] for buffer in fresh],
             driver.limits.alignment,
+            driver.limits.max_block_bytes,
         )
-        addresses = {buffer: Address(n, 0) for n, buffer in enumerate([*inputs, *fresh], 1)}
+        places = {buffer: (region, 0) for region, buffer in enumerate([*inputs, *fresh])}
         for buffer, (host, offset) in zip(temporaries, memory.places, strict=True):
-            addresses[buffer] = Address(
-                0 if host is None else addresses[fresh[host]].region, offset
-            )
+            places[buffer] = len(inputs) + host, offset
+        addresses = {b: Address(*place, lifetimes[b].nbytes) for b, place in places.items()}
 
         self.input_slots = list(inputs.values())
         self._fresh_bytes = [lifetimes[buffer].nbytes for buffer in fresh]
         self._arena_bytes = memory.arena_bytes
-        self._outputs = [(slot, addresses[b].region - 1) for slot, b in plan.outputs.items()]
+        self._outputs = [(slot, addresses[b].region) for slot, b in plan.outputs.items()]
+        self._status = plan.status and addresses[plan.status]
         launches = [self._bind(launch, addresses) for launch in plan.launches]
-        self._executable = driver.link(launches, 1 + len(inputs) + len(fresh))
+        self._executable = driver.link(launches, len(inputs) + len(fresh) + len(memory.arena_bytes))
 
     def _bytes(self, buffer: Buffer) -> int:
         return ix.evaluate(buffer.numel, self._sizes) * buffer.dtype.size
@@ -83,11 +97,11 @@ class Program:
         return next((buffer for buffer in launch.written if buffer in self._plan.checks), None)
 
     def _bind(self, launch: CompiledLaunch, addresses: dict[Buffer, Address]) -> BoundLaunch:
-        def bound(argument: Argument) -> Address | Scalar | int:
+        def bound(argument: Argument) -> Address | ScalarArgument | int:
             if isinstance(argument, Buffer):
                 return addresses[argument]
             if isinstance(argument, ScalarArgument):
-                return Scalar(argument.position)
+                return argument
             return ix.evaluate(argument.size, self._sizes)
 
         flag = self._flag_of(launch)
@@ -95,15 +109,16 @@ class Program:
             launch.kernel,
             tuple(map(bound, launch.arguments)),
             ix.evaluate(launch.tasks, self._sizes),
+            ix.evaluate(launch.flops, self._sizes),
             launch.arguments.index(flag) if flag else None,
         )
 
     def run(
         self, inputs: Sequence[Allocation], scalars: bytes, pool: Pool, journal: Journal
-    ) -> list[tuple[int, Allocation]]:
+    ) -> tuple[list[tuple[int, Allocation]], Verdict | None]:
         """Returns the memory of each wanted slot. All of it is allocated before the launch."""
         allocations = [*inputs, *map(pool.allocate, self._fresh_bytes)]
-        regions = [pool.arena(self._arena_bytes), *[item.memory for item in allocations]]
+        regions = [item.memory for item in allocations] + pool.arenas(self._arena_bytes)
         times: list[float] | None = [] if journal.shows(Detail.PROFILE) else None
         failed = self._executable.run(regions, scalars, times)
         journal.launches += len(self._plan.launches) if failed is None else failed + 1
@@ -113,7 +128,11 @@ class Program:
             flag = self._flag_of(self._plan.launches[failed])
             assert flag
             raise CheckFailedError(self._plan.checks[flag])
-        return [(slot, allocations[number]) for slot, number in self._outputs]
+        verdict = None
+        if status := self._status:
+            journal.bytes_to_host += status.nbytes
+            verdict = Verdict(self._driver.fetch(regions[status.region], 0, status.nbytes))
+        return [(slot, allocations[number]) for slot, number in self._outputs], verdict
 
     def _profile(self, times: list[float]) -> str:
         lines = [

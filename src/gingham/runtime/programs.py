@@ -10,10 +10,11 @@ from gingham.graph.passes import fuse_graph
 from gingham.graph.values import Graph
 from gingham.runtime.journal import Detail, Journal
 from gingham.runtime.kernels import KernelCache
-from gingham.runtime.program import CompiledLaunch, Plan, Program
+from gingham.runtime.program import Plan, Program
 from gingham.runtime.recent import Recent
 from gingham.runtime.sizes import SizePattern
-from gingham.targets.driver import Driver
+from gingham.schedule.trial import Judge
+from gingham.targets.driver import Driver, UnfitKernelError
 
 MAX_PROGRAMS = 256
 MAX_STRUCTURES = 256
@@ -43,9 +44,10 @@ class _Variant:
 
 class ProgramCache:
     def __init__(
-        self, driver: Driver, kernels: KernelCache, journal: Journal, fusion: bool
+        self, driver: Driver, kernels: KernelCache, judge: Judge, journal: Journal, fusion: bool
     ) -> None:
         self._driver, self._kernels, self._journal, self._fusion = driver, kernels, journal, fusion
+        self._judge = judge
         self._programs: Recent[Hashable, Program] = Recent(MAX_PROGRAMS)
         self._families: Recent[Hashable, deque[_Variant]] = Recent(MAX_STRUCTURES)
 
@@ -74,13 +76,16 @@ class ProgramCache:
 
     def _plan(self, graph: Graph) -> Plan:
         fused = fuse_graph(graph, self._driver.limits, self._fusion)
-        launches = []
-        for kernel in fused.kernels:
-            if self._journal.shows(Detail.IR):
+        if self._journal.shows(Detail.IR):
+            for kernel in fused.kernels:
                 self._journal.tell(Detail.IR, f"fused kernel\n{kernel}")
-            for launch in self._driver.schedule(kernel):
-                binary = self._kernels.get(launch)
-                details = (launch.arguments, launch.written, launch.tasks, launch.flops)
-                launches.append(CompiledLaunch(launch.label, binary, *details))
-        self._journal.plans += 1
-        return Plan(launches, fused.outputs, fused.checks)
+        while True:
+            launches, status = self._driver.schedule(fused, self._judge)
+            try:
+                compiled = self._kernels.compiled(launches)
+            except UnfitKernelError as error:
+                self._journal.tell(Detail.EVENTS, f"schedule again: {error}")
+                error.avoid()
+                continue
+            self._journal.plans += 1
+            return Plan(compiled, fused.outputs, fused.checks, status)

@@ -1,15 +1,18 @@
 """What the runtime asks of a target."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gingham.graph.kernel import Kernel
+from gingham.errors import GinghamError
+from gingham.graph.kernel import Buffer
 from gingham.graph.limits import Limits
-from gingham.loops.ir import Function, Launch
+from gingham.graph.passes import Fused
+from gingham.loops.ir import Function, Launch, ScalarArgument
+from gingham.schedule.trial import Judge
 
 Bytes = NDArray[np.uint8]
 
@@ -23,17 +26,19 @@ class Memory(Protocol):
 
 @dataclass(frozen=True)
 class Address:
-    """A byte offset into one of the regions that a run is given."""
+    """Some bytes of one of the regions that a run is given."""
 
     region: int
     offset: int
+    nbytes: int
 
 
-@dataclass(frozen=True)
-class Scalar:
-    """One of the scalars that a run is given."""
+class UnfitKernelError(GinghamError):
+    """The device cannot run a kernel as it was scheduled. After `avoid`, it can be again."""
 
-    position: int
+    def __init__(self, message: str, avoid: Callable[[], None]) -> None:
+        super().__init__(message)
+        self.avoid = avoid
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,9 @@ class BoundLaunch:
     """A launch with its sizes known."""
 
     kernel: Any
-    arguments: tuple[Address | Scalar | int, ...]
+    arguments: tuple[Address | ScalarArgument | int, ...]
     tasks: int
+    flops: int
     # The argument that holds a check's flag. If the launch sets it, no later launch may run.
     flag: int | None
 
@@ -51,7 +57,7 @@ class Executable(Protocol):
     def run(
         self, regions: Sequence[Memory], scalars: bytes, times: list[float] | None = None
     ) -> int | None:
-        """Run every launch. `scalars` has eight bytes for each, as an int64 or a float64.
+        """Run or queue every launch. `scalars` has an int64 or a float64 for each.
 
         Returns the launch that set its flag, if one did. `times` receives each launch's seconds.
         """
@@ -65,26 +71,41 @@ class Driver(Protocol):
     def identity(self) -> str:
         """All that a binary depends on besides its source: the device and the compiler."""
 
+    @property
+    def builds_together(self) -> bool:
+        """Whether `compile` takes several sources. If not, it is given one at a time."""
+
     def tuning(self) -> Hashable:
         """The settings in force that a schedule depends on."""
 
-    def schedule(self, kernel: Kernel) -> list[Launch]: ...
+    def schedule(self, fused: Fused, judge: Judge) -> tuple[list[Launch], Buffer | None]:
+        """The launches and, if they go on past a failed check, the int32 that tells of it.
+
+        That is zero, or one more than the position on the tape of the check's op.
+        """
 
     def source(self, function: Function) -> str: ...
 
-    def compile(self, source: str) -> bytes: ...
+    def compile(self, sources: Sequence[str]) -> bytes: ...
 
     def assembly(self, source: str) -> str: ...
 
-    def load(self, binary: bytes, function: Function) -> Any:
-        """A kernel for `BoundLaunch`, unloaded with the object."""
+    def load(self, binary: bytes, number: int, function: Function) -> Any:
+        """A kernel for `BoundLaunch`, unloaded with the object. None if the binary is refused."""
 
     def link(self, launches: Sequence[BoundLaunch], regions: int) -> Executable: ...
 
-    def allocate(self, nbytes: int) -> Memory: ...
-
-    def host_view(self, memory: Memory) -> Bytes:
-        """The memory's bytes on the host, for reading and writing."""
+    def allocate(self, nbytes: int) -> Memory:
+        """Raises `MemoryError` if the device is full."""
 
     def adopt(self, contents: Bytes) -> Memory:
         """Memory with these contents, which the caller gives up."""
+
+    def fetch(self, memory: Memory, start: int, stop: int) -> Callable[[], Bytes]:
+        """Start to read. The result waits for the bytes: the memory itself, if it is the host's."""
+
+    def write(self, memory: Memory, contents: Bytes) -> None:
+        """Start to write at the memory's beginning. The caller gives `contents` up."""
+
+    def finish(self) -> None:
+        """Wait for everything that is queued."""

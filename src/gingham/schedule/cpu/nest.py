@@ -8,25 +8,13 @@ from gingham.graph.index import Axis, Index
 from gingham.graph.kernel import points
 from gingham.loops.builder import Builder, Int, constant_of
 from gingham.loops.ir import Reg
-
-Position = dict[Axis, Int]
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+from gingham.schedule.positions import Position, round_up, unflatten
 
 
 def even_share(total: int, at_most: int, multiple: int = 1) -> int:
     """The block size that covers `total` in as few blocks as `at_most` allows, evenly."""
     blocks = -(-total // max(at_most // multiple * multiple, multiple))
     return round_up(-(-total // blocks), multiple)
-
-
-def unflatten(builder: Builder, flat: Int, axes: Sequence[Axis]) -> Position:
-    position: Position = {}
-    for axis in reversed(axes[1:]):
-        flat, position[axis] = builder.divmod(flat, builder.size(axis.extent))
-    return position | dict.fromkeys(axes[:1], flat)
 
 
 @dataclass(frozen=True)

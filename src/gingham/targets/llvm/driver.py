@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from gingham.graph.kernel import Kernel
+from gingham.graph.kernel import Buffer
 from gingham.graph.limits import Limits
-from gingham.loops.ir import Function, Launch
+from gingham.graph.passes import Fused
+from gingham.loops.ir import Function, Launch, ScalarArgument
 from gingham.schedule import cpu
 from gingham.schedule.cpu.machine import Machine
+from gingham.schedule.trial import Judge
 from gingham.settings import Settings
-from gingham.targets.driver import Address, BoundLaunch, Bytes, Scalar
+from gingham.targets.driver import Address, BoundLaunch, Bytes
 from gingham.targets.llvm import memory
 from gingham.targets.llvm.compiler import Compiler, Loaded
 from gingham.targets.llvm.memory import HostMemory
@@ -42,6 +44,8 @@ class NativeKernel:
 
 
 class LLVMDriver:
+    builds_together = False
+
     def __init__(self, settings: Settings, thread_count: Callable[[], int]) -> None:
         processor = host_processor(settings.instruction_set)
         self._instructions = processor.instructions
@@ -60,19 +64,21 @@ class LLVMDriver:
     def machine(self) -> Machine:
         return self._instructions.machine(self._thread_count())
 
-    def schedule(self, kernel: Kernel) -> list[Launch]:
-        return cpu.schedule(kernel, self.machine())
+    def schedule(self, fused: Fused, judge: Judge) -> tuple[list[Launch], Buffer | None]:
+        machine = self.machine()
+        return [each for kernel in fused.kernels for each in cpu.schedule(kernel, machine)], None
 
     def source(self, function: Function) -> str:
         return print_function(function)
 
-    def compile(self, source: str) -> bytes:
+    def compile(self, sources: Sequence[str]) -> bytes:
+        (source,) = sources
         return self._compiler.compile(source)
 
     def assembly(self, source: str) -> str:
         return self._compiler.assembly(source)
 
-    def load(self, binary: bytes, function: Function) -> NativeKernel:
+    def load(self, binary: bytes, number: int, function: Function) -> NativeKernel:
         return NativeKernel(self._compiler.load(binary, KERNEL_NAME), function.local_bytes)
 
     def link(self, launches: Sequence[BoundLaunch], regions: int) -> NativeProgram:
@@ -81,9 +87,14 @@ class LLVMDriver:
     def allocate(self, nbytes: int) -> HostMemory:
         return memory.allocate(nbytes)
 
-    def host_view(self, block: Any) -> Bytes:
-        contents: Bytes = block.contents
-        return contents
+    def fetch(self, block: Any, start: int, stop: int) -> Callable[[], Bytes]:
+        return lambda: block.contents[start:stop]
+
+    def write(self, block: Any, contents: Bytes) -> None:
+        block.contents[: contents.nbytes] = contents
+
+    def finish(self) -> None:
+        """A run has ended by the time that it returns."""
 
     def adopt(self, contents: Bytes) -> HostMemory:
         return HostMemory(contents)
@@ -101,17 +112,16 @@ class NativeProgram:
         self._driver = driver
         self._kernels = [launch.kernel for launch in launches]
         self._threads = min(driver.tuning(), max((launch.tasks for launch in launches), default=1))
-        self._local_bytes = max((kernel.local_bytes for kernel in self._kernels), default=0)
+        # The walker marks the start of each thread's local memory, used or not.
+        self._local_bytes = max([memory.ALIGNMENT, *(k.local_bytes for k in self._kernels)])
 
         # The words are: zero, the regions' addresses, the scalars.
-        def split(argument: Address | Scalar | int) -> tuple[int, int]:
+        def split(argument: Address | ScalarArgument | int) -> tuple[int, int]:
             if isinstance(argument, Address):
                 return argument.offset, 1 + argument.region
-            return (
-                (0, 1 + regions + argument.position)
-                if isinstance(argument, Scalar)
-                else (argument, 0)
-            )
+            if isinstance(argument, ScalarArgument):
+                return 0, 1 + regions + argument.formula.attr
+            return argument, 0
 
         pairs = [split(argument) for launch in launches for argument in launch.arguments]
         self._fixed, self._word = np.array(pairs, np.int64).reshape(-1, 2).T.copy()

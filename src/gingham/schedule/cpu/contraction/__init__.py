@@ -16,7 +16,7 @@ from gingham.schedule.cpu.contraction.multiply import Multiplier
 from gingham.schedule.cpu.contraction.task import Task
 from gingham.schedule.cpu.contraction.tiling import choose_tiling
 from gingham.schedule.cpu.machine import Machine
-from gingham.schedule.cpu.partials import split_off_epilogue
+from gingham.schedule.partials import split_off_epilogue
 
 # An epilogue with this many strided accesses is better off as a kernel with its own loop order.
 TOO_MANY_STRIDED = 3

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gingham.graph.dtypes import int64
 from gingham.loops.builder import Int, constant_of
 from gingham.loops.ir import Memory, Reg, Variable
 from gingham.loops.point import Point
@@ -38,6 +39,8 @@ class _Tile:
 class Multiplier:
     def __init__(self, task: Task) -> None:
         self._task, self._builder, self._tiling = task, task.builder, task.tiling
+        # Local memory is kept between a thread's tasks, and its first int64 starts a launch as -1.
+        self._last_packed = task.builder.local(int64, 1)
         self._panels = Panels(task)
         self._strip = Strip(task, self._panels) if task.tiling.packs_strips else None
         self._epilogue_streams = EpilogueStreams(task)
@@ -47,9 +50,9 @@ class Multiplier:
     def emit(self) -> None:
         builder, task, own = self._builder, self._task, self._task.segments
         if self._tiling.is_one_block:
-            with builder.when(builder.op("ne", builder.load(builder.marker, 0), task.packing)):
+            with builder.when(builder.op("ne", builder.load(self._last_packed, 0), task.packing)):
                 self._panels.pack(own)
-                builder.write(builder.marker, 0, task.packing)
+                builder.write(self._last_packed, 0, task.packing)
             self._multiply(_Block(own))
             return
         for start in builder.loop(own.start, own.stop, self._tiling.block_segments):

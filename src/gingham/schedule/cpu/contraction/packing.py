@@ -9,7 +9,8 @@ from gingham.graph.index import Axis
 from gingham.loops.ir import Reg
 from gingham.loops.point import Point
 from gingham.schedule.cpu.contraction.task import Task
-from gingham.schedule.cpu.nest import Position, Span, sweep
+from gingham.schedule.cpu.nest import Span, sweep
+from gingham.schedule.positions import Position
 
 # Keeps panels of a power-of-two size from sharing cache sets.
 PANEL_GAP = 16
