@@ -1,5 +1,6 @@
 """The private way into the engine. Importing it imports neither torch nor a target."""
 
+import functools
 import importlib
 import sys
 import threading
@@ -12,7 +13,11 @@ from packaging.version import Version
 
 from gingham.errors import GinghamError
 from gingham.settings import Settings, read_settings
+from gingham.targets.gpu.probing import KINDS as KINDS
+from gingham.targets.gpu.probing import Found
+from gingham.targets.gpu.probing import Kind as Kind
 
+GPU_TARGETS = ("opencl",)
 OLDEST_TORCH = "2.12"
 TESTED_TORCH = "2.13.0"
 _INSTALL_TORCH = f'python -m pip install "torch>={OLDEST_TORCH}"'
@@ -76,11 +81,31 @@ def describe_cpu_target() -> str:
     return f"LLVM {binding.llvm_version_info[0]}, {instructions.name}"
 
 
-def make_engine(settings: Settings) -> Any:
+@functools.cache
+def find_gpus(target: str) -> tuple[Found, ...]:
+    """The devices of one of `GPU_TARGETS`, in the order of their ids. With none, one says why."""
+    found: tuple[Found, ...] = importlib.import_module(
+        f"gingham.targets.{target}.probe"
+    ).find_devices()
+    return found
+
+
+def make_engine(device_id: str, settings: Settings) -> Any:
     from gingham.pytorch.core import Engine
+
+    target, number = device_id.split(":")
+    if target == "opencl":
+        from gingham.targets.opencl.driver import OpenCLDriver
+
+        return Engine(OpenCLDriver(find_gpus(target)[int(number)], settings), settings)
     from gingham.targets.llvm.driver import LLVMDriver
 
     return Engine(LLVMDriver(settings, import_torch().get_num_threads), settings)
+
+
+def running_device() -> str | None:
+    """The id of the engine device that this process has started."""
+    return getattr(_device_module(), "device_id", None)
 
 
 def _device_module() -> Any:
@@ -100,7 +125,7 @@ def start(device_id: str, description: str) -> None:
         require_supported_torch()
         from gingham.pytorch.register import register
 
-        register(make_engine(read_settings()), device_id, description)
+        register(make_engine(device_id, read_settings()), device_id, description)
 
 
 def stats() -> Stats:

@@ -1,6 +1,8 @@
 """The only reader of the environment. docs/usage.md describes each variable."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from gingham.errors import GinghamError
 
 DEVICE_VARIABLE = "GINGHAM_DEVICE"
 CACHE_VARIABLE = "GINGHAM_CACHE_DIR"
+OPENCL_VENDORS_VARIABLE = "OCL_ICD_VENDORS"
 MAX_DEBUG = 5
 TUNING_SECONDS = 30
 
@@ -24,6 +27,10 @@ class Settings:
     fusion: bool = True
     # How long a process may spend on timing a GPU's kernels.
     tuning_seconds: float = TUNING_SECONDS
+    # Whose tile shapes a GPU gets, if not its vendor's.
+    gpu_profile: str | None = None
+    # Whether a GPU is held to what its interface promises of every device.
+    least_features: bool = False
 
 
 def read_settings() -> Settings:
@@ -36,7 +43,28 @@ def read_settings() -> Settings:
         portable_threads=_choice("GINGHAM_THREADS", "auto", "portable") == "portable",
         fusion=_choice("GINGHAM_FUSION", "1", "0") == "1",
         tuning_seconds=TUNING_SECONDS * int(_choice("GINGHAM_TUNING", "1", "0")),
+        gpu_profile=_word("GINGHAM_GPU"),
+        least_features=_choice("GINGHAM_FEATURES", "all", "least") == "least",
     )
+
+
+def opencl_vendors() -> Path:
+    """Where the OpenCL loader on Linux finds its drivers: a folder, or one driver's file."""
+    return Path(os.environ.get(OPENCL_VENDORS_VARIABLE) or "/etc/OpenCL/vendors")
+
+
+@contextlib.contextmanager
+def only_opencl_vendors(vendors: str | None) -> Iterator[None]:
+    """The loader reads its variable once, at the first call."""
+    before = os.environ.get(OPENCL_VENDORS_VARIABLE)
+    if vendors:
+        os.environ[OPENCL_VENDORS_VARIABLE] = vendors
+    try:
+        yield
+    finally:
+        os.environ.pop(OPENCL_VENDORS_VARIABLE, None)
+        if before is not None:
+            os.environ[OPENCL_VENDORS_VARIABLE] = before
 
 
 def environment_with(**variables: str) -> dict[str, str]:

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -20,7 +21,8 @@ from gingham.errors import GinghamError
 class DeviceInfo:
     id: str
     name: str
-    kind: Literal["cpu", "gpu"]
+    # "software" is a GPU's interface that runs on the processor.
+    kind: engine.Kind
     # Whether gingham's own compiler runs it, or stock PyTorch.
     runner: Literal["engine", "native"]
     memory_bytes: int
@@ -33,7 +35,34 @@ def devices() -> tuple[DeviceInfo, ...]:
     """Every device, the most promising first. Listing them registers nothing with PyTorch."""
     *compiled, stock = cpu_devices()
     gpus = () if stock.problem else _native_gpus(engine.import_torch(), stock.driver)
-    return (*gpus, *compiled, stock)
+    with ThreadPoolExecutor() as pool:
+        reached = [d for found in pool.map(target_devices, engine.GPU_TARGETS) for d in found]
+
+    def promise(device: DeviceInfo) -> tuple[bool, int]:
+        return bool(device.problem), engine.KINDS.index(device.kind)
+
+    return (*gpus, *sorted([*compiled, stock, *reached], key=promise))
+
+
+def target_devices(target: str) -> list[DeviceInfo]:
+    """The engine's devices of one GPU interface."""
+    try:
+        engine.require_supported_torch()
+        problem = None
+    except GinghamError as error:
+        problem = str(error)
+    return [
+        DeviceInfo(
+            f"{target}:{n}",
+            x.name,
+            x.kind,
+            "engine",
+            x.memory_bytes,
+            x.driver,
+            x.problem or problem,
+        )
+        for n, x in enumerate(engine.find_gpus(target))
+    ]
 
 
 def cpu_devices() -> tuple[DeviceInfo, DeviceInfo]:
@@ -58,11 +87,13 @@ def _native_gpus(torch: ModuleType, driver: str) -> Iterator[DeviceInfo]:
         module: Any = getattr(torch, kind, None)
         for index in range(module.device_count() if module and module.is_available() else 0):
             card = module.get_device_properties(index)
+            is_shared = getattr(card, "is_integrated", 0) or getattr(card, "is_integrated_gpu", 0)
+            build: engine.Kind = "integrated" if is_shared else "discrete"
             yield DeviceInfo(
-                f"{kind}:{index}", card.name, "gpu", "native", card.total_memory, driver
+                f"{kind}:{index}", card.name, build, "native", card.total_memory, driver
             )
     if torch.backends.mps.is_available():
-        yield DeviceInfo("mps", _cpu_name(), "gpu", "native", _host_memory(), driver)
+        yield DeviceInfo("mps", _cpu_name(), "integrated", "native", _host_memory(), driver)
 
 
 def _host_memory() -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gingham import engine
-from gingham.choice.catalog import DeviceInfo, cpu_devices, devices
+from gingham.choice.catalog import DeviceInfo, cpu_devices, devices, target_devices
 from gingham.errors import GinghamError, UnknownDeviceError
 from gingham.settings import DEVICE_VARIABLE, read_settings
 
@@ -19,13 +19,18 @@ def choose(requested: str | None) -> DeviceInfo:
     typed = "".join(str(requested or "").split()).lower()
     origin = "" if typed else f" in {DEVICE_VARIABLE}"
     typed = typed or "".join((read_settings().device or "").split())
+    if typed in ("gingham", "gingham:0"):
+        # What `gingham.device()` returned, handed back.
+        typed = engine.running_device() or next(d.id for d in devices() if d.runner == "engine")
+    target = typed.partition(":")[0]
     if typed:
-        chosen = _find(typed, cpu_devices()) or _find(typed, devices())
+        # Listing every device would wake every driver.
+        likely = target_devices(target) if target in engine.GPU_TARGETS else cpu_devices()
+        chosen = _find(typed, likely) or _find(typed, devices())
     else:
-        known = devices()
-        chosen = next((device for device in known if not device.problem), known[-1])
+        chosen = devices()[0]
     if chosen is None:
-        valid = ", ".join(device.id for device in devices())
+        valid = ", ".join(device.id for device in devices() if not device.problem)
         raise UnknownDeviceError(f"unknown device {typed!r}{origin}; the devices here are: {valid}")
     if chosen.problem:
         raise GinghamError(f"{chosen.id} cannot be used: {chosen.problem}")
@@ -33,9 +38,6 @@ def choose(requested: str | None) -> DeviceInfo:
 
 
 def _find(typed: str, known: Sequence[DeviceInfo]) -> DeviceInfo | None:
-    if typed in ("gingham", "gingham:0"):
-        # What `gingham.device()` returned, handed back.
-        return next(device for device in known if device.runner == "engine")
     spellings = (typed, f"{typed}:0", typed.removesuffix(":0"))
     return next((device for device in known if device.id in spellings), None)
 

@@ -13,13 +13,14 @@ def devices(as_json: JsonOption = False) -> None:
         print_json([asdict(device) for device in found])
         return
     print_table(
-        ("id", "name", "runs on", "memory", "driver"),
+        ("id", "name", "kind", "runs on", "memory", "driver"),
         (
             (
                 device.id,
                 device.name,
+                device.kind,
                 "gingham's engine" if device.runner == "engine" else "stock PyTorch",
-                f"{device.memory_bytes / 2**30:.1f} GiB",
+                f"{device.memory_bytes / 2**30:.1f} GiB" if device.memory_bytes else "-",
                 device.driver,
             )
             for device in found

@@ -5,8 +5,9 @@ That leaves a target's compiler nothing to do but select instructions, which kee
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from gingham.graph.dtypes import DType, boolean, int64
@@ -78,6 +79,13 @@ class Builder:
     def const(self, number: float, dtype: DType | None = None, lanes: int = 1) -> Reg:
         dtype = dtype or self.index_dtype
         return self._emit("const", dtype, lanes, attr=(float if dtype.is_float else int)(number))
+
+    def true(self) -> Reg:
+        return self.const(True, boolean)
+
+    def all(self, conditions: Iterable[Reg]) -> Reg:
+        unsure = [condition for condition in conditions if not constant_of(condition)]
+        return reduce(partial(self.op, "and"), unsure) if unsure else self.true()
 
     def reg(self, value: Int) -> Reg:
         return self.const(value) if isinstance(value, int) else value

@@ -10,10 +10,11 @@ from gingham.loops.builder import Builder
 from gingham.loops.ir import Launch, Reg, Variable
 from gingham.loops.point import Point
 from gingham.schedule.cpu.machine import Machine
-from gingham.schedule.cpu.nest import Segments, Span, TaskGrid, block_span, sweep
+from gingham.schedule.cpu.nest import TaskGrid
 from gingham.schedule.cpu.pointwise import LEAST_WORK_PER_TASK
 from gingham.schedule.partials import split_off_epilogue
 from gingham.schedule.positions import Position
+from gingham.schedule.spans import Segments, Span, block_span, sweep
 
 # Independent accumulators, which hide the latency of each addition.
 UNROLL = 4

@@ -10,7 +10,7 @@ from gingham.loops.point import Point
 from gingham.schedule.cpu.contraction.packing import Panels, Strip
 from gingham.schedule.cpu.contraction.prefetch import EpilogueStreams, next_strip
 from gingham.schedule.cpu.contraction.task import Task
-from gingham.schedule.cpu.nest import Span, sweep
+from gingham.schedule.spans import Span, sweep
 
 # A run of steps with no more multiply-adds than this has no loop. More would spill registers.
 STRAIGHT_LINE_PRODUCTS = 40

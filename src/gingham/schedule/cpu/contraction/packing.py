@@ -9,8 +9,8 @@ from gingham.graph.index import Axis
 from gingham.loops.ir import Reg
 from gingham.loops.point import Point
 from gingham.schedule.cpu.contraction.task import Task
-from gingham.schedule.cpu.nest import Span, sweep
 from gingham.schedule.positions import Position
+from gingham.schedule.spans import Span, sweep
 
 # Keeps panels of a power-of-two size from sharing cache sets.
 PANEL_GAP = 16

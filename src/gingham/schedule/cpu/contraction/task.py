@@ -7,8 +7,8 @@ from gingham.loops.builder import Builder
 from gingham.loops.ir import Reg
 from gingham.loops.point import Point
 from gingham.schedule.cpu.contraction.tiling import Tiling
-from gingham.schedule.cpu.nest import Span, block_span
 from gingham.schedule.positions import unflatten
+from gingham.schedule.spans import Span, block_span
 
 
 class Task:

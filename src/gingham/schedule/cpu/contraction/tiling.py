@@ -6,8 +6,8 @@ from gingham.graph import index as ix
 from gingham.graph.index import Axis, Index
 from gingham.graph.kernel import Reduction, points
 from gingham.schedule.cpu.machine import Machine
-from gingham.schedule.cpu.nest import Segments, even_share
 from gingham.schedule.positions import round_up
+from gingham.schedule.spans import Segments, even_share
 
 # A block of the packed factor should leave room in a 512 KiB level 2 cache, the smallest in use.
 PACKED_BYTES = 384 << 10

@@ -1,0 +1,72 @@
+"""The GPU family, which OpenCL and WebGPU share. A task is a group of threads."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from gingham.graph.kernel import Buffer, Kernel
+from gingham.graph.passes import Fused
+from gingham.loops.functions import expand
+from gingham.loops.ir import Launch
+from gingham.schedule.gpu.contraction import schedule_contraction
+from gingham.schedule.gpu.gating import gated
+from gingham.schedule.gpu.machine import Machine
+from gingham.schedule.gpu.narrowing import narrowed
+from gingham.schedule.gpu.pointwise import schedule_pointwise
+from gingham.schedule.gpu.reduction import choose_teams, schedule_reduction, schedule_rows
+from gingham.schedule.gpu.rows import Rows
+from gingham.schedule.gpu.scatter import is_scatter, schedule_scatter
+from gingham.schedule.trial import Judge
+
+
+def schedule(fused: Fused, machine: Machine, judge: Judge) -> tuple[list[Launch], Buffer | None]:
+    """The launches, and the status that a failed check sets."""
+    prepared = [narrowed(kernel.rewritten(expand)) for kernel in fused.kernels]
+    kernels, status = gated(prepared, fused.checks)
+    last_use = {
+        b: n for n, kernel in enumerate(kernels) for b, _ in kernel.reads() + kernel.writes()
+    }
+    launches, first = [], 0
+    while first < len(kernels):
+        rows, end = _joined_rows(kernels, first, machine)
+        if rows:
+            later = {buffer for buffer, number in last_use.items() if number >= end}
+            kept = rows.keeping(later.union(fused.outputs.values(), filter(None, [status])))
+            launches.append(
+                schedule_rows(kept, choose_teams(Rows.of(kernels[first]), machine), machine)
+            )
+        else:
+            launches += _launches([kernels[first]], machine, judge)
+        first = end
+    return launches, status
+
+
+def _joined_rows(kernels: list[Kernel], first: int, machine: Machine) -> tuple[Rows | None, int]:
+    """The row kernel that starts at `first`, if another joins it, and the next kernel's number."""
+    reduction, end = kernels[first].reduction, first + 1
+    if reduction is None or reduction.is_contraction:
+        return None, end
+    rows = Rows.of(kernels[first])
+    teams = choose_teams(rows, machine)
+    while end < len(kernels) and not (teams.is_across or teams.share or is_scatter(kernels[end])):
+        if (longer := rows.joined(kernels[end], machine.limits)) is None:
+            break
+        rows, end = longer, end + 1
+    return rows if end > first + 1 else None, end
+
+
+def _launches(work: Iterable[Launch | Kernel], machine: Machine, judge: Judge) -> list[Launch]:
+    """A template may leave kernels to do before and after its own launch."""
+    finish = partial(_launches, machine=machine, judge=judge)
+    launches = []
+    for item in work:
+        if isinstance(item, Launch):
+            launches.append(item)
+        elif item.reduction and item.reduction.is_contraction:
+            launches += finish(schedule_contraction(item, machine, judge, finish))
+        elif item.reduction:
+            launches += finish(schedule_reduction(item, machine))
+        elif is_scatter(item):
+            launches += schedule_scatter(item, machine)
+        else:
+            launches.append(schedule_pointwise(item, machine))
+    return launches

@@ -1,0 +1,51 @@
+"""Matmul and the three convolution passes: choose a tile, on the device if the work is large."""
+
+from dataclasses import replace
+
+from gingham.graph import index as ix
+from gingham.graph.dtypes import float32
+from gingham.graph.kernel import Kernel, points
+from gingham.loops.ir import Launch
+from gingham.schedule.gpu.contraction.direct import DirectProduct
+from gingham.schedule.gpu.contraction.staged import StagedProduct
+from gingham.schedule.gpu.contraction.trial import Finish, make_trial
+from gingham.schedule.gpu.machine import Machine
+from gingham.schedule.trial import Judge
+
+# Each candidate costs a compile, and less work than this is over in a fraction of a millisecond.
+LEAST_TUNED_PRODUCTS = 1 << 25
+MOST_CANDIDATES = 4
+
+
+def schedule_contraction(
+    kernel: Kernel, machine: Machine, judge: Judge, finish: Finish
+) -> list[Launch | Kernel]:
+    reduction = kernel.reduction
+    assert reduction
+    template = DirectProduct if machine.is_cpu else StagedProduct
+    product = template(kernel, machine)
+    usable = [tile for tile in product.tiles() if str(tile) not in judge.rejected]
+    tiles = {str(tile): tile for tile in usable[:MOST_CANDIDATES]}
+    name = next(iter(tiles), None)
+    is_large = ix.hint(points(kernel.all_axes)) >= LEAST_TUNED_PRODUCTS
+    if name and is_large and reduction.body.dtype is float32:
+
+        def candidate(plain: Kernel, name: str) -> list[Launch]:
+            return finish(template(plain, machine).schedule(tiles[name]))
+
+        name = judge.best(_problem(kernel), [*tiles], lambda: make_trial(kernel, candidate, finish))
+    if name is None:
+        return [replace(kernel, reduction=replace(reduction, is_contraction=False))]
+    return product.schedule(tiles[name])
+
+
+def _problem(kernel: Kernel) -> str:
+    """Each axis's extent and its stride in each factor: the same text in every process."""
+    assert kernel.reduction
+    addresses = [load.attr[1][0] for load in kernel.reduction.body.args]
+    words = []
+    for axis in kernel.all_axes:
+        strides = (ix.stride_along(address, axis) for address in addresses)
+        steps = ",".join("?" if stride is None else str(ix.hint(stride)) for stride in strides)
+        words.append(f"{ix.hint(axis.extent)}({steps})")
+    return " ".join([*words[: len(kernel.axes)], "over", *words[len(kernel.axes) :]])

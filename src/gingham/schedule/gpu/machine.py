@@ -1,0 +1,108 @@
+"""What the GPU schedules need to know about a device, and a table of it by vendor."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gingham.errors import GinghamError
+from gingham.graph.limits import Limits
+
+
+class Tile(NamedTuple):
+    """A group's share of a contraction's result, its steps between barriers, and a thread's."""
+
+    rows: int
+    columns: int
+    depth: int
+    thread_rows: int
+    thread_columns: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.thread_rows * (self.columns // self.thread_columns)
+
+    def __str__(self) -> str:
+        return "tile:{}x{}x{}/{}x{}".format(*self)
+
+
+def _both_ways(*tiles: tuple[int, int, int, int, int]) -> tuple[Tile, ...]:
+    turned = [(n, m, depth, tn, tm) for m, n, depth, tm, tn in tiles]
+    return tuple(Tile(*tile) for tile in dict.fromkeys([*tiles, *turned]))
+
+
+_SMALL = _both_ways((32, 32, 16, 4, 4), (64, 16, 16, 4, 4), (16, 16, 16, 2, 2), (8, 8, 8, 2, 2))
+_MEDIUM = _both_ways((64, 64, 16, 4, 4), (64, 32, 16, 4, 4), (128, 16, 16, 4, 2))
+_LARGE = _both_ways((128, 64, 16, 8, 4), (128, 32, 16, 8, 4), (64, 64, 16, 8, 4))
+_HUGE = _both_ways((128, 128, 8, 8, 8), (128, 128, 16, 8, 8), (128, 64, 8, 8, 8))
+# Where every read of memory is slow, fewer threads hold more each.
+_DEEP = _both_ways(
+    (64, 64, 8, 8, 8), (64, 32, 8, 8, 8), (32, 32, 8, 8, 8), (64, 16, 8, 8, 8), (8, 8, 8, 2, 2)
+)
+
+
+@dataclass(frozen=True)
+class Profile:
+    tiles: tuple[Tile, ...]
+    # How many threads keep busy each of what the vendor's driver calls compute units.
+    threads_per_unit: int
+    # For drivers that do not tell.
+    usual_units: int
+
+
+# Starting points, from the shapes that CLBlast, dlprimitives and MLX use. Timing refines them.
+PROFILES = {
+    "nvidia": Profile(_HUGE + _LARGE + _MEDIUM + _SMALL, 512, 40),
+    "amd": Profile(_HUGE + _LARGE + _MEDIUM + _SMALL, 512, 20),
+    "intel": Profile(_LARGE + _MEDIUM + _SMALL, 56, 96),
+    "apple": Profile(_LARGE + _MEDIUM + _SMALL, 768, 10),
+    "other": Profile(_MEDIUM + _SMALL, 256, 8),
+    # A GPU's interface on a processor: its threads are the lanes of vectors.
+    "emulated": Profile(_DEEP, 64, 8),
+    # A driver that runs each thread by itself, and gives it the processor's vectors.
+    "cpu": Profile((), 8, 8),
+}
+GPU_LANES = 4
+# More gain nothing, and many devices allow no more.
+MOST_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Machine:
+    profile: str
+    # The size of a group, a power of two.
+    threads: int
+    local_bytes: int
+    # How many threads keep the device busy.
+    fill: int
+    # The widest vector that a thread should use.
+    lanes: int
+    limits: Limits
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.profile == "cpu"
+
+    @property
+    def tiles(self) -> tuple[Tile, ...]:
+        return PROFILES[self.profile].tiles
+
+
+def describe_machine(
+    profile: str, max_threads: int, local_bytes: int, units: int | None, limits: Limits
+) -> Machine:
+    if profile not in PROFILES:
+        choices = ", ".join(PROFILES)
+        raise GinghamError(f"GINGHAM_GPU is {profile!r}; set it to one of {choices}, or unset it")
+    known = PROFILES[profile]
+    threads = power_below(min(max_threads, MOST_THREADS))
+    fill = known.threads_per_unit * (units or known.usual_units)
+    lanes = limits.lanes if profile == "cpu" else GPU_LANES
+    return Machine(profile, threads, local_bytes, fill, lanes, limits)
+
+
+def power_below(number: int) -> int:
+    """The largest power of two that is no more than `number`, or 1."""
+    return 1 << max(number.bit_length() - 1, 0) if number > 0 else 1
+
+
+def power_above(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()

@@ -1,0 +1,91 @@
+"""Maps: a thread for each vector, with neighbouring threads on neighbouring addresses."""
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.index import Axis
+from gingham.graph.kernel import Kernel, points
+from gingham.loops.builder import Builder
+from gingham.loops.ir import Launch
+from gingham.loops.point import Point
+from gingham.schedule.gpu import grid
+from gingham.schedule.gpu.machine import Machine, power_below
+from gingham.schedule.gpu.narrowing import index_dtype
+from gingham.schedule.positions import Position, unflatten
+
+# A transposing map is walked in squares of this side, so that both ends use whole cache lines.
+PATCH = 16
+# A longer body has work enough for each load, and four copies of it are slow to compile.
+SHORT_BODY_NODES = 96
+
+
+def schedule_pointwise(kernel: Kernel, machine: Machine) -> Launch:
+    if len(kernel.axes) < 2:
+        return _linear(kernel, machine)
+    *outer, inner = kernel.axes
+    lanes = _lanes(kernel, machine)
+    if machine.is_cpu:
+        lanes = min(lanes, power_below(ix.hint(inner.extent)))
+    # How many neighbouring threads go along each of the two axes of a patch.
+    patch = {inner: 1}
+    if crossing := _crossing_axis(kernel):
+        outer.remove(crossing)
+        patch = {crossing: PATCH, inner: max(PATCH // lanes, 1)}
+    steps = {axis: threads * (lanes if axis == inner else 1) for axis, threads in patch.items()}
+    blocks = [Axis(f"{a.name}.block", ix.ceil_div(a.extent, step)) for a, step in steps.items()]
+    within = [Axis(f"{axis.name}.thread", threads) for axis, threads in patch.items()]
+    count = points([*outer, *blocks, *within])
+
+    threads = grid.group_size(count, machine)
+    builder = Builder(index_dtype(kernel), threads)
+    flat = grid.global_thread(builder)
+    position = unflatten(builder, flat, [*outer, *blocks, *within])
+    inside = [grid.below(builder, flat, count, threads)]
+    for (axis, step), block, thread in zip(steps.items(), blocks, within, strict=True):
+        index = block.index * step + thread.index * (step // patch[axis])
+        position[axis] = Point(builder, position).index(index)
+        inside.append(grid.below(builder, position[axis], axis.extent, step))
+    with builder.only_if(builder.all(inside)):
+        pieces = [(position[inner], lanes)]
+        stop = builder.size(inner.extent)
+        is_whole = inner.extent % lanes == 0
+        for at, width in pieces if is_whole else grid.cover(builder, position[inner], stop, lanes):
+            Point(builder, position | {inner: at}, inner, width).store(kernel.stores)
+    return builder.finish("map", ix.ceil_div(count, threads), flops=0)
+
+
+def _linear(kernel: Kernel, machine: Machine) -> Launch:
+    """The length is an argument: an optimizer's update is one kernel for all of a model."""
+    axis = kernel.axes[0] if kernel.axes else Axis("point", 1)
+    lanes = _lanes(kernel, machine) if kernel.axes else 1
+    threads = grid.group_size(machine.fill * grid.CPU_THREADS, machine) if kernel.axes else 1
+    builder = Builder(index_dtype(kernel), threads)
+    at, stop = builder.mul(grid.global_thread(builder), lanes), builder.size_parameter(axis.extent)
+    position: Position = {axis: at}
+    if machine.is_cpu and lanes > 1:
+        for position[axis], width in grid.cover(builder, at, stop, lanes):
+            Point(builder, position, axis, width).store(kernel.stores)
+    else:
+        with builder.only_if(builder.op("lt", at, stop)):
+            Point(builder, position, axis, lanes).store(kernel.stores)
+    return builder.finish("map", ix.ceil_div(axis.extent, threads * lanes), flops=0)
+
+
+def _lanes(kernel: Kernel, machine: Machine) -> int:
+    inner = kernel.axes[-1]
+    if machine.is_cpu:
+        return machine.lanes
+    is_strided = grid.strided_count((where[0] for _, where in kernel.writes()), inner)
+    is_long = len(ex.walk(kernel.expressions)) > SHORT_BODY_NODES
+    return 1 if is_strided or is_long or inner.extent % machine.lanes != 0 else machine.lanes
+
+
+def _crossing_axis(kernel: Kernel) -> Axis | None:
+    """An outer axis along which an access is contiguous that is not along the innermost."""
+    *outer, inner = kernel.axes
+    accesses = kernel.writes() + kernel.reads()
+    strided = [where[0] for _, where in accesses if grid.strided_count(where, inner)]
+    for axis in reversed(outer):
+        is_long = min(ix.hint(axis.extent), ix.hint(inner.extent)) >= PATCH // 2
+        if is_long and any(ix.stride_along(address, axis) == 1 for address in strided):
+            return axis
+    return None

@@ -1,0 +1,177 @@
+"""Reductions and row kernels: a team of threads folds each row, then combines in a tree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.dtypes import DType
+from gingham.graph.index import Axis
+from gingham.graph.kernel import Kernel, points
+from gingham.graph.values import identity_of
+from gingham.loops.builder import Builder, Int
+from gingham.loops.ir import Launch, Reg
+from gingham.loops.point import Point
+from gingham.schedule.gpu import grid
+from gingham.schedule.gpu.machine import Machine, power_above, power_below
+from gingham.schedule.gpu.narrowing import index_dtype
+from gingham.schedule.gpu.rows import Rows
+from gingham.schedule.partials import split_off_epilogue
+from gingham.schedule.positions import Position, round_up
+
+# Bounds the rounding of a float32 accumulator, which stays under 1e-5 even for equal terms.
+MOST_TERMS = 512
+# A second launch is worth it only to cut a longer loop than this.
+SHORT_LOOP = 64
+LEAST_TERMS = 4
+# This many neighbouring threads read memory together.
+WARP = 32
+RADIX = 4
+
+
+@dataclass(frozen=True)
+class Teams:
+    """Vectors, and neighbouring threads, go along the last step axis or across the last row axis."""
+
+    steps: tuple[Axis, ...]
+    is_across: bool
+    lanes: int
+    size: int
+    # How many of a row's vectors a team takes, if not all.
+    share: int | None
+
+
+def choose_teams(rows: Rows, machine: Machine) -> Teams:
+    addresses = [where[0] for _, where in ex.loads_in(fold.body for fold in rows.folds)]
+
+    def cost(axis: Axis) -> float:
+        return grid.strided_count(addresses, axis) / 2 + 1 / min(ix.hint(axis.extent), WARP // 2)
+
+    inner = min((*rows.axes[-1:], *reversed(rows.steps)), key=cost)
+    is_across = inner in rows.axes
+    steps = tuple(sorted(rows.steps, key=inner.__eq__))
+    lanes = grid.dividing_lanes(inner.extent, machine.lanes)
+    if not machine.is_cpu and grid.strided_count(addresses, inner):
+        lanes = 1
+    items = ix.hint(points(grid.in_vectors(rows.axes, lanes if is_across else 1)))
+    length = points(grid.in_vectors(steps, 1 if is_across else lanes))
+
+    size = 1
+    if not machine.is_cpu:
+        neighbours = min(power_above(items), WARP) if is_across else 1
+        needed = max(machine.fill // items, ix.hint(length) // SHORT_LOOP, 1 if is_across else WARP)
+        useful = -(-ix.hint(length) // LEAST_TERMS)
+        size = min(power_above(min(needed, useful)), power_below(machine.threads // neighbours))
+    terms = -(-ix.hint(length) // size)
+    parts = min(machine.fill // (items * size), terms // LEAST_TERMS) if terms > SHORT_LOOP else 1
+    if parts < 2 and length <= MOST_TERMS * size:
+        return Teams(steps, is_across, lanes, size, None)
+    share = round_up(-(-ix.hint(length) // max(parts, 2)), size)
+    return Teams(steps, is_across, lanes, size, min(share, MOST_TERMS * size))
+
+
+def schedule_reduction(kernel: Kernel, machine: Machine) -> list[Launch | Kernel]:
+    rows = Rows.of(kernel)
+    teams = choose_teams(rows, machine)
+    if teams.share is None:
+        return [_Emitter(rows, teams, index_dtype(kernel), machine).launch()]
+    length = points(grid.in_vectors(teams.steps, 1 if teams.is_across else teams.lanes))
+    part, store, finish = split_off_epilogue(kernel, ix.ceil_div(length, teams.share))
+    first = replace(kernel, axes=(part, *kernel.axes), stores=(store,))
+    return [_Emitter(Rows.of(first), teams, index_dtype(first), machine).launch(), finish]
+
+
+def schedule_rows(rows: Rows, teams: Teams, machine: Machine) -> Launch:
+    return _Emitter(rows, teams, index_dtype(rows.as_map()), machine).launch()
+
+
+class _Emitter:
+    """If the teams share rows out, the first of the rows' axes runs over the parts."""
+
+    def __init__(self, rows: Rows, teams: Teams, indices: DType, machine: Machine) -> None:
+        self._rows, self._teams = rows, teams
+        self._along = rows.axes[-1] if teams.is_across else teams.steps[-1]
+        self._row_lanes, self._step_lanes = (teams.lanes, 1)[:: 1 if teams.is_across else -1]
+        self._count = points(grid.in_vectors(rows.axes, self._row_lanes))
+        threads = grid.group_size(self._count, machine)
+        self._per_group = min(threads // teams.size, power_above(ix.hint(self._count)))
+        builder = self._builder = Builder(indices, self._per_group * teams.size)
+        if teams.is_across:
+            self._member, slot = builder.divmod(builder.thread(), self._per_group)
+        else:
+            slot, self._member = builder.divmod(builder.thread(), teams.size)
+        row = builder.add(builder.mul(builder.task(), self._per_group), slot)
+        self._is_inside = grid.below(builder, row, self._count, self._per_group)
+        if self._count % self._per_group != 0:
+            # A team past the end repeats the last row, so as to meet every barrier.
+            row = builder.op("min", row, builder.size(self._count - 1))
+        self._position = grid.vector_position(builder, row, rows.axes, self._row_lanes)
+
+    def launch(self) -> Launch:
+        builder, rows, teams = self._builder, self._rows, self._teams
+        totals: dict[int, Reg] = {}
+        for fold in rows.folds:
+            dtype = fold.body.dtype
+            total = builder.variable(builder.const(identity_of(fold.op, dtype), dtype, teams.lanes))
+            for point in self._sweep():
+                (term,) = point.values([fold.body], totals)
+                builder.assign(total, builder.op(fold.op, builder.read(total), term))
+            own = builder.read(total)
+            own = own if teams.is_across else builder.fold_lanes(fold.op, own)
+            totals[len(totals)] = self._combine(fold.op, own)
+        with builder.only_if(self._is_inside):
+            for point in self._sweep() if rows.step_stores else ():
+                point.store(rows.step_stores, totals)
+            leads = builder.op("eq", self._member, 0) if teams.size > 1 else builder.true()
+            with builder.only_if(leads):
+                point = Point(builder, self._position, self._along, self._row_lanes)
+                point.store(rows.row_stores, totals)
+        is_plain = len(rows.folds) == 1 and not rows.step_stores
+        label = f"{'reduce' if is_plain else 'rows'} {' '.join(fold.op for fold in rows.folds)}"
+        flops = points(rows.axes[teams.share is not None :] + rows.steps) * len(rows.folds)
+        return builder.finish(label, ix.ceil_div(self._count, self._per_group), flops)
+
+    def _sweep(self) -> Iterator[Point]:
+        builder, teams = self._builder, self._teams
+        is_alone = teams.size == 1 and teams.share is None
+        for position in self._nested(teams.steps) if is_alone else self._dealt():
+            yield Point(builder, self._position | position, self._along, teams.lanes)
+
+    def _nested(self, axes: tuple[Axis, ...]) -> Iterator[Position]:
+        axis, inner = axes[0], axes[1:]
+        stop = self._builder.size(axis.extent)
+        for at in self._builder.loop(0, stop, 1 if inner else self._step_lanes):
+            yield from ({axis: at} | rest for rest in (self._nested(inner) if inner else [{}]))
+
+    def _dealt(self) -> Iterator[Position]:
+        builder, teams = self._builder, self._teams
+        start: Int = 0
+        stop = builder.size(points(grid.in_vectors(teams.steps, self._step_lanes)))
+        if teams.share:
+            start = builder.mul(self._position[self._rows.axes[0]], teams.share)
+            stop = builder.op("min", builder.add(start, teams.share), stop)
+        for step in builder.loop(builder.add(start, self._member), stop, teams.size):
+            yield grid.vector_position(builder, step, teams.steps, self._step_lanes)
+
+    def _combine(self, op: str, value: Reg) -> Reg:
+        """The fold of `value` over the team, in each of its members."""
+        builder, lanes, active = self._builder, value.lanes, self._teams.size
+        if active == 1:
+            return value
+        memory = builder.local(value.dtype, builder.function.threads * lanes)
+        apart = lanes * (self._per_group if self._teams.is_across else 1)
+        own = builder.mul(builder.thread(), lanes)
+
+        def folded(first: Reg, count: int, step: int) -> Reg:
+            places = (builder.add(first, number * step) for number in range(count))
+            return reduce(partial(builder.op, op), [builder.load(memory, i, lanes) for i in places])
+
+        builder.write(memory, own, value)
+        builder.barrier()
+        while active > RADIX:
+            active //= RADIX
+            with builder.when(builder.op("lt", self._member, active)):
+                builder.write(memory, own, folded(own, RADIX, active * apart))
+            builder.barrier()
+        return folded(builder.sub(own, builder.mul(self._member, apart)), active, apart)

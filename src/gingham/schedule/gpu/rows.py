@@ -1,0 +1,99 @@
+"""Join the passes of a softmax or a norm, so that one launch makes each row while it is cached.
+
+A later kernel joins if it reads what the earlier ones store only at the point where they store
+it. It then uses their expressions instead, so no thread waits for another's write.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.expr import Expr
+from gingham.graph.index import Axis, Index
+from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, points
+from gingham.graph.limits import Limits
+
+MOST_FOLDS = 4
+MOST_NODES = 400
+
+
+@dataclass(frozen=True)
+class Rows:
+    """For each point of `axes`: the folds in turn, each of which may use the earlier totals."""
+
+    axes: tuple[Axis, ...]
+    steps: tuple[Axis, ...]
+    folds: tuple[Reduction, ...] = ()
+    # Stored once for a row, and once for each of its steps.
+    row_stores: tuple[Store, ...] = ()
+    step_stores: tuple[Store, ...] = ()
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> Rows:
+        assert kernel.reduction
+        return cls(kernel.axes, kernel.reduction.axes)._with(kernel)
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return self.row_stores + self.step_stores
+
+    def as_map(self) -> Kernel:
+        """All that it reads and writes, for analysis only."""
+        bodies = tuple(replace(self.stores[0], value=fold.body) for fold in self.folds)
+        return Kernel(self.axes + self.steps, None, self.stores + bodies)
+
+    def keeping(self, wanted: Collection[Buffer]) -> Rows:
+        def kept(stores: tuple[Store, ...]) -> tuple[Store, ...]:
+            return tuple(s for s in stores if s.target in wanted or s.target.slot is not None)
+
+        return replace(self, row_stores=kept(self.row_stores), step_stores=kept(self.step_stores))
+
+    def _with(self, kernel: Kernel) -> Rows:
+        if kernel.reduction is None:
+            return replace(self, step_stores=self.step_stores + kernel.stores)
+        total = kernel.reduction.total
+        numbered = ex.node("total", total.dtype, attr=len(self.folds))
+        kernel = kernel.rewritten(lambda x: ex.rewrite(x, lambda e: numbered if e is total else e))
+        assert kernel.reduction
+        folds = (*self.folds, kernel.reduction)
+        return replace(self, folds=folds, row_stores=self.row_stores + kernel.stores)
+
+    def joined(self, kernel: Kernel, limits: Limits) -> Rows | None:
+        mapping = self._onto_own_axes(kernel)
+        if mapping is None or (kernel.reduction and len(self.folds) == MOST_FOLDS):
+            return None
+        if any(store.accumulate for store in kernel.stores):
+            return None
+        kernel = kernel.with_indices(lambda index: ix.recombine(ix.substitute(index, mapping)))
+        made = {ex.load(s.target, s.indices, s.target.dtype): s.value for s in self.stores}
+        if made.keys().isdisjoint(ex.walk(kernel.expressions)):
+            return None
+
+        def forwarded(root: Expr) -> Expr:
+            return ex.rewrite(root, lambda node: made.get(node, node))
+
+        rows = self._with(kernel.rewritten(forwarded))
+        whole = rows.as_map()
+        read = {buffer for buffer, _ in whole.reads()} | {s.gate for s in rows.stores if s.gate}
+        written = {store.target for store in rows.stores}
+        nodes = ex.walk(whole.expressions)
+        is_separate = len(written) == len(rows.stores) and written.isdisjoint(read)
+        fits = len(nodes) <= MOST_NODES and limits.admits(len(read | written), nodes)
+        return rows if is_separate and fits else None
+
+    def _onto_own_axes(self, kernel: Kernel) -> dict[Axis, Index] | None:
+        """The kernel's axes in terms of these rows and steps, if it has as many of each."""
+        reduction = kernel.reduction
+        if points(kernel.all_axes) != points(self.axes + self.steps):
+            return None
+        if reduction and (reduction.is_contraction or points(kernel.axes) != points(self.axes)):
+            return None
+        own = self.axes + self.steps
+        flat = ix.dot((a.index for a in own), ix.dense_strides(tuple(a.extent for a in own)))
+        position = ix.unflatten(flat, tuple(axis.extent for axis in kernel.all_axes))
+        mapping = dict(zip(kernel.all_axes, position, strict=True))
+        per_row = [mapping[axis] for axis in kernel.axes] if reduction else []
+        return mapping if all(ix.axes_of(i).isdisjoint(self.steps) for i in per_row) else None

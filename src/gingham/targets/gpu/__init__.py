@@ -1,0 +1,1 @@
+"""What the OpenCL and WebGPU targets share."""

@@ -1,0 +1,117 @@
+"""A program's numbers, as one table of 32-bit words with a row for each dispatch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gingham.graph import expr as ex
+from gingham.graph.expr import Expr
+from gingham.graph.formulas import evaluator
+from gingham.loops.ir import Function, ScalarArgument
+from gingham.targets.driver import Address, BoundLaunch
+
+# Windows resets a GPU that is busy with one submission for 2 s. At 25 GFLOP/s, this takes 0.4 s.
+MOST_FLOPS = 10**10
+# Offsets are counted in these, which gives one word the reach of a terabyte.
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class WordLayout:
+    """Word 0 is the dispatch's first task. A buffer's word is its offset in its region."""
+
+    # By the parameter's position: its first word, and how many it has.
+    places: dict[int, tuple[int, int]]
+    count: int
+
+    @classmethod
+    def of(cls, function: Function) -> "WordLayout":
+        places, count = {}, 1
+        for position in range(len(function.buffers) + len(function.numbers)):
+            is_wide = position in function.numbers and function.numbers[position].size == 8
+            places[position] = count, 1 + is_wide
+            count += 1 + is_wide
+        return cls(places, count)
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Some of the tasks of launch `number`."""
+
+    number: int
+    launch: BoundLaunch
+    tasks: int
+    first_word: int
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [argument for argument in self.launch.arguments if isinstance(argument, Address)]
+
+
+class WordTable:
+    """Each kernel has a `layout`. Rows begin at multiples of `row_words`."""
+
+    def __init__(self, launches: Sequence[BoundLaunch], row_words: int, most_tasks: int) -> None:
+        self.dispatches: list[Dispatch] = []
+        words: list[int] = []
+        # Formulas that differ only in their scalars are evaluated together, as arrays.
+        uses: defaultdict[Expr, list[tuple[int, ...]]] = defaultdict(list)
+        for number, launch in enumerate(launches):
+            layout: WordLayout = launch.kernel.layout
+            step = min(max(launch.tasks * MOST_FLOPS // max(launch.flops, 1), 1), most_tasks)
+            for first in range(0, launch.tasks, step):
+                start = len(words)
+                self.dispatches.append(
+                    Dispatch(number, launch, min(step, launch.tasks - first), start)
+                )
+                words.append(first)
+                for position, argument in enumerate(launch.arguments):
+                    if isinstance(argument, ScalarArgument):
+                        form, scalars = _without_positions(argument.formula)
+                        uses[form].append((len(words), *scalars))
+                        argument = 0
+                    elif isinstance(argument, Address):
+                        argument = argument.offset // ALIGNMENT
+                    words += [
+                        argument >> 32 * n & 0xFFFFFFFF for n in range(layout.places[position][1])
+                    ]
+                words += [0] * (-len(words) % row_words)
+        self.words = np.array(words, np.uint32)
+        self._forms = [_Form(form, np.array(rows)) for form, rows in uses.items()]
+
+    def fill(self, scalars: bytes) -> None:
+        values = {kind: np.frombuffer(scalars, kind) for kind in ("int64", "float64")}
+        with np.errstate(all="ignore"):
+            for form in self._forms:
+                form.fill(self.words, values)
+
+
+def _without_positions(formula: Expr) -> tuple[Expr, list[int]]:
+    """The formula with its scalars numbered from zero, and the positions that they had."""
+    positions: list[int] = []
+
+    def renumbered(node: Expr) -> Expr:
+        if node.op != "scalar":
+            return node
+        positions.append(node.attr)
+        return ex.node("scalar", node.dtype, attr=len(positions) - 1)
+
+    return ex.rewrite(formula, renumbered), positions
+
+
+class _Form:
+    """`uses` has a row for each use: the word to fill, and the position of each scalar."""
+
+    def __init__(self, formula: Expr, uses: NDArray[np.int64]) -> None:
+        self._evaluate = evaluator(formula)
+        leaves = [node for node in ex.walk([formula]) if node.op == "scalar"]
+        self._scalars = [(n.attr, n.dtype.name, uses[:, 1 + n.attr].copy()) for n in leaves]
+        self._stored = formula.dtype.name if formula.dtype.size >= 4 else "int32"
+        self._words = uses[:, :1] + np.arange(1 + (formula.dtype.size == 8))
+
+    def fill(self, words: NDArray[np.uint32], values: dict[str, NDArray[np.generic]]) -> None:
+        found = self._evaluate({n: values[kind][places] for n, kind, places in self._scalars})
+        words[self._words] = np.asarray(found, self._stored).reshape(-1, 1).view(np.uint32)

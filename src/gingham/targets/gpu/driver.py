@@ -1,0 +1,96 @@
+"""The part of a GPU's driver that does not depend on its interface."""
+
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gingham.errors import GinghamError
+from gingham.graph.kernel import Buffer
+from gingham.graph.passes import Fused
+from gingham.loops.ir import Launch
+from gingham.schedule import gpu
+from gingham.schedule.gpu.machine import Machine, power_below
+from gingham.schedule.trial import Judge
+from gingham.targets.driver import Bytes, UnfitKernelError
+
+# A name in a vendor's or a device's name -> the profile for it.
+_VENDORS = {
+    "llvmpipe": "emulated",
+    "swiftshader": "emulated",
+    "basic render": "emulated",
+    "nvidia": "nvidia",
+    "advanced micro": "amd",
+    "amd": "amd",
+    "radeon": "amd",
+    "intel": "intel",
+    "apple": "apple",
+}
+
+
+def profile_of(description: str) -> str:
+    return next((found for name, found in _VENDORS.items() if name in description.lower()), "other")
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceMemory:
+    nbytes: int
+    handle: Any
+
+
+class GPUDriver(ABC):
+    """Many drivers promise more memory than there is, so this one keeps its own count."""
+
+    def __init__(self, machine: Machine, capacity: int) -> None:
+        self.machine, self.capacity, self.limits = machine, capacity, machine.limits
+        self._process = os.getpid()
+        self._sizes: dict[weakref.ref[DeviceMemory], int] = {}
+        self._freed: deque[weakref.ref[DeviceMemory]] = deque()
+        self._held_bytes = 0
+
+    def tuning(self) -> None:
+        return None
+
+    def schedule(self, fused: Fused, judge: Judge) -> tuple[list[Launch], Buffer | None]:
+        return gpu.schedule(fused, self.machine, judge)
+
+    def assembly(self, source: str) -> str:
+        return "the device's driver does not show it"
+
+    def require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise GinghamError(
+                "a GPU cannot be used in a forked process; keep the data of DataLoader workers on "
+                'the CPU, or start processes with multiprocessing.set_start_method("spawn")'
+            )
+
+    def too_many_threads(self, wanted: int, allowed: int) -> UnfitKernelError:
+        def avoid() -> None:
+            self.machine = replace(self.machine, threads=power_below(allowed))
+
+        return UnfitKernelError(f"a kernel of {wanted} threads may have only {allowed}", avoid)
+
+    def allocate(self, nbytes: int) -> DeviceMemory:
+        self.require_own_process()
+        while self._freed:
+            self._held_bytes -= self._sizes.pop(self._freed.popleft())
+        if self._held_bytes + nbytes > self.capacity:
+            raise MemoryError(f"the device has {self.capacity / 2**20:,.0f} MiB")
+        memory = DeviceMemory(nbytes, self._create(nbytes))
+        self._sizes[weakref.ref(memory, self._freed.append)] = nbytes
+        self._held_bytes += nbytes
+        return memory
+
+    def adopt(self, contents: Bytes) -> DeviceMemory:
+        memory = self.allocate(contents.nbytes)
+        self.write(memory, contents)
+        return memory
+
+    @abstractmethod
+    def write(self, memory: Any, contents: Bytes) -> None: ...
+
+    @abstractmethod
+    def _create(self, nbytes: int) -> Any:
+        """The handle of new memory. Raises `MemoryError` if there is none."""

@@ -1,0 +1,223 @@
+"""An OpenCL device: one queue, in order, which is waited for only by a read."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from gingham.errors import GinghamError
+from gingham.graph.limits import Limits
+from gingham.loops.ir import Function
+from gingham.schedule.gpu.machine import describe_machine
+from gingham.settings import Settings, only_opencl_vendors
+from gingham.targets.driver import BoundLaunch, Bytes
+from gingham.targets.gpu.arguments import ALIGNMENT, WordLayout, WordTable
+from gingham.targets.gpu.driver import GPUDriver, profile_of
+from gingham.targets.gpu.probing import Found
+from gingham.targets.opencl.printer import KERNEL_NAME, WORDS_PER_ARGUMENT, print_function
+
+# With their words, these fit in the 1,024 bytes of arguments that every device takes.
+MAX_BUFFERS = 24
+MAX_SCALARS = 48
+# Neighbouring threads read a 32-byte sector together.
+SECTOR_LANES = 8
+# Keeps a dispatch's threads countable in 32 bits, and its time short.
+MOST_TASKS = 1 << 18
+# The host waits rather than queue more programs, and copies, than this.
+MOST_PENDING = 16
+_DOUBLES = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n"
+
+
+@functools.cache
+def _open(platform: int, device: int, vendors: str | None = None) -> Any:
+    with only_opencl_vendors(vendors):
+        chosen = cl.get_platforms()[platform].get_devices()[device]
+    return cl.CommandQueue(cl.Context([chosen]))
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        raise GinghamError(
+            f"the OpenCL driver failed ({error}); if the device is short of memory use a smaller "
+            "batch, or else update the driver or choose another device from `gingham devices`"
+        ) from error
+
+
+@dataclass(frozen=True)
+class DeviceKernel:
+    handle: Any
+    threads: int
+    layout: WordLayout
+
+
+class OpenCLDriver(GPUDriver):
+    builds_together = True
+
+    def __init__(self, found: Found, settings: Settings) -> None:
+        with _explained():
+            self.queue = _open(**found.place)
+        device = self._device = self.queue.device
+        profile = profile_of(f"{device.name} {device.vendor}")
+        if device.type & cl.device_type.CPU and profile != "emulated":
+            profile = "other" if device.type & cl.device_type.GPU else "cpu"
+        units = device.max_compute_units if settings.gpu_profile in (None, profile) else None
+        profile = settings.gpu_profile or profile
+        limits = Limits(
+            max(device.native_vector_width_float, 4) if profile == "cpu" else SECTOR_LANES,
+            MAX_BUFFERS,
+            ALIGNMENT,
+            MAX_SCALARS,
+            max_block_bytes=device.max_mem_alloc_size,
+            has_float64="cl_khr_fp64" in device.extensions.split() and not settings.least_features,
+            shares_host_memory=False,
+        )
+        threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        machine = describe_machine(profile, threads, device.local_mem_size, units, limits)
+        super().__init__(machine, device.global_mem_size)
+        self._options = ["-w"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        versions = (device.platform.version, device.name, device.version, device.driver_version)
+        # PoCL keeps binaries on disk by itself, and compiles everything again to hand one over.
+        self._keeps_source = machine.is_cpu and "Portable Computing" in device.platform.name
+        self.identity = " ".join([*versions, *self._options, str(self._keeps_source)])
+        # The last binary and its program: a step's kernels come from the same one.
+        self._program: tuple[bytes, Any] = (b"", None)
+        # A copy's event keeps its array alive.
+        self._pending: deque[Any] = deque()
+
+    def source(self, function: Function) -> str:
+        return print_function(function)
+
+    def compile(self, sources: Sequence[str]) -> bytes:
+        self.require_own_process()
+        named = (
+            f"#define {KERNEL_NAME} k{n}\n{s}#undef {KERNEL_NAME}\n" for n, s in enumerate(sources)
+        )
+        text = _DOUBLES * self.limits.has_float64 + "".join(named)
+        with _explained():
+            program = self._built(text)
+            binary = text.encode() if self._keeps_source else program.binaries[0]
+        self._program = bytes(binary), program
+        return self._program[0]
+
+    def _built(self, *code: Any) -> Any:
+        program: Any = cl.Program(self.queue.context, *code)
+        return program.build(self._options, cache_dir=False)
+
+    def load(self, binary: bytes, number: int, function: Function) -> DeviceKernel | None:
+        self.require_own_process()
+        try:
+            if binary != self._program[0]:
+                code = [binary.decode()] if self._keeps_source else [[self._device], [binary]]
+                self._program = binary, self._built(*code)
+            handle = cl.Kernel(self._program[1], f"k{number}")
+        except cl.Error:
+            return None
+        allowed = handle.get_work_group_info(
+            cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device
+        )
+        if allowed < function.threads:
+            raise self.too_many_threads(function.threads, allowed)
+        return DeviceKernel(handle, function.threads, WordLayout.of(function))
+
+    def link(self, launches: Sequence[BoundLaunch], regions: int) -> QueuedProgram:
+        return QueuedProgram(self, launches)
+
+    def _create(self, nbytes: int) -> Any:
+        if nbytes > self.limits.max_block_bytes:
+            most = self.limits.max_block_bytes / 2**20
+            raise MemoryError(f"the driver allows {most:,.0f} MiB in one piece")
+        try:
+            buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(nbytes, ALIGNMENT))
+            # Drivers put off allocating until first use, which would fail in the middle of a step.
+            flags = cl.mem_migration_flags.CONTENT_UNDEFINED
+            cl.enqueue_migrate_mem_objects(self.queue, [buffer], flags)
+        except cl.Error as error:
+            raise MemoryError(str(error)) from error
+        return buffer
+
+    def fetch(self, memory: Any, start: int, stop: int) -> Callable[[], Bytes]:
+        self.require_own_process()
+        contents = np.empty(stop - start, np.uint8)
+        if not contents.nbytes:
+            return lambda: contents
+        with _explained():
+            event = cl.enqueue_copy(
+                self.queue, contents, memory.handle, src_offset=start, is_blocking=False
+            )
+
+        def wait() -> Bytes:
+            self.require_own_process()
+            with _explained():
+                event.wait()
+            return contents
+
+        return wait
+
+    def write(self, memory: Any, contents: Bytes) -> None:
+        self.require_own_process()
+        if contents.nbytes:
+            with _explained():
+                self.note(cl.enqueue_copy(self.queue, memory.handle, contents, is_blocking=False))
+
+    def note(self, event: Any) -> None:
+        pending = self._pending
+        pending.append(event)
+        while pending and (len(pending) > MOST_PENDING or pending[0].command_execution_status <= 0):
+            pending.popleft().wait()
+
+    def finish(self) -> None:
+        self.require_own_process()
+        with _explained():
+            self.queue.finish()
+        self._pending.clear()
+
+
+class QueuedProgram:
+    def __init__(self, driver: OpenCLDriver, launches: Sequence[BoundLaunch]) -> None:
+        self._driver, self._count = driver, len(launches)
+        self._table = WordTable(launches, WORDS_PER_ARGUMENT, MOST_TASKS)
+        self._steps = []
+        for dispatch in self._table.dispatches:
+            kernel, first = dispatch.launch.kernel, dispatch.first_word
+            regions = [address.region for address in dispatch.addresses]
+            starts = range(first, first + kernel.layout.count, WORDS_PER_ARGUMENT)
+            words = [self._table.words[start : start + WORDS_PER_ARGUMENT] for start in starts]
+            sizes = (dispatch.tasks * kernel.threads,), (kernel.threads,)
+            self._steps.append((dispatch.number, kernel.handle, regions, words, *sizes))
+
+    def run(self, regions: Sequence[Any], scalars: bytes, times: list[float] | None = None) -> None:
+        driver, queue = self._driver, self._driver.queue
+        driver.require_own_process()
+        self._table.fill(scalars)
+        if times is not None:
+            driver.finish()
+            times += [0.0] * self._count
+        handles, event = [region.handle for region in regions], None
+        with _explained():
+            for number, kernel, used, words, grid, group in self._steps:
+                start = time.perf_counter()
+                for position, region in enumerate(used):
+                    kernel.set_arg(position, handles[region])
+                for position, vector in enumerate(words, len(used)):
+                    # `set_arg` gets here by way of a C++ exception, which takes 100 times as long.
+                    kernel._set_arg_buf(position, vector)
+                event = cl.enqueue_nd_range_kernel(queue, kernel, grid, group)
+                if times is not None:
+                    queue.finish()
+                    times[number] += time.perf_counter() - start
+            if event:
+                queue.flush()
+                driver.note(event)

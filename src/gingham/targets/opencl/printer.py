@@ -1,0 +1,240 @@
+"""Loop IR as OpenCL C 1.2. A bool is an int that is 0 or 1, in a vector too."""
+
+import math
+
+import numpy as np
+
+from gingham.graph.dtypes import DType, boolean, float32, index32, int32, int64, uint8
+from gingham.loops import ir
+from gingham.loops.alignment import aligned_indices
+from gingham.loops.ir import Memory, Reg
+from gingham.targets.gpu.arguments import ALIGNMENT, WordLayout
+
+# The driver defines it, since a program holds many kernels.
+KERNEL_NAME = "KERNEL"
+# The words come as vectors: drivers have had faults with structures.
+WORDS_PER_ARGUMENT = 16
+
+_TYPES = {
+    "bool": "int",
+    "uint8": "uchar",
+    "int8": "char",
+    "int16": "short",
+    "int32": "int",
+    "index32": "int",
+    "uint32": "uint",
+    "int64": "long",
+    "float32": "float",
+    "float64": "double",
+}
+_MASKS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "rem": "%",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_FUNCTIONS = {
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "trunc": "trunc",
+    "round": "rint",
+    "abs": "fabs",
+}
+# C leaves a signed overflow undefined, where PyTorch wraps.
+_WRAPPING = ("add", "sub", "mul", "shl", "neg")
+
+
+def print_function(function: ir.Function) -> str:
+    return _Printer(function).text()
+
+
+def _vector(element: str, lanes: int) -> str:
+    return f"{element}{lanes}" if lanes > 1 else element
+
+
+def _type(dtype: DType, lanes: int = 1) -> str:
+    return _vector(_TYPES[dtype.name], lanes)
+
+
+def _stored(dtype: DType) -> DType:
+    return uint8 if dtype is boolean else dtype
+
+
+def _literal(number: float, dtype: DType) -> str:
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            number = float(np.dtype(dtype.name).type(number))
+        if math.isfinite(number):
+            return f"({number.hex()}{'f' * (dtype is float32)})"
+        text = "NAN" if math.isnan(number) else f"{'-' * (number < 0)}INFINITY"
+    elif 0 <= number < 2**31 and _TYPES[dtype.name] == "int":
+        return str(number)
+    else:
+        text = f"{int(number) % 2**64:#x}UL"
+    return f"(({_type(dtype)}){text})"
+
+
+def _converted(text: str, source: DType, target: DType, lanes: int) -> str:
+    if source.is_float and not target.is_float:
+        # Narrow types wrap, as in PyTorch.
+        wide = int32 if target.kind == "signed" and target.size <= 4 else int64
+        text, source = f"convert_{_type(wide, lanes)}({text})", wide
+    is_same = _type(source) == _type(target)
+    return text if is_same else f"convert_{_type(target, lanes)}({text})"
+
+
+def _truth(test: str, lanes: int) -> str:
+    """Vectors compare to masks of their own element size."""
+    return f"-convert_int{lanes}({test})" if lanes > 1 else f"({test})"
+
+
+class _Printer:
+    def __init__(self, function: ir.Function) -> None:
+        self._function = function
+        self._layout = WordLayout.of(function)
+        self._multiples = aligned_indices(function)
+        self._lines: list[str] = []
+
+    def text(self) -> str:
+        function, lines = self._function, self._lines
+        parameters = [f"global uchar *region{memory.position}" for memory in function.buffers]
+        vectors = range(-(-self._layout.count // WORDS_PER_ARGUMENT))
+        parameters += [f"uint{WORDS_PER_ARGUMENT} words{number}" for number in vectors]
+        for memory in function.buffers:
+            assert memory.position is not None
+            pointer, word = (
+                f"global {_type(_stored(memory.dtype))} *",
+                self._layout.places[memory.position][0],
+            )
+            start = f"region{memory.position} + (size_t){self._word(word)} * {ALIGNMENT}"
+            lines.append(f"  {pointer}{memory} = ({pointer})({start});")
+        for memory in function.locals:
+            element = f"{self._space(memory)} {_type(_stored(memory.dtype))}"
+            lines.append(f"  {element} {memory}[{memory.count}] __attribute__((aligned(64)));")
+        lines += [f"  {_type(v.dtype, v.lanes)} {v};" for v in function.variables]
+        self._block(function.body, "  ")
+        size = f"__attribute__((reqd_work_group_size({function.threads}, 1, 1)))"
+        return "\n".join(
+            [f"kernel {size} void {KERNEL_NAME}({', '.join(parameters)}) {{", *lines, "}", ""]
+        )
+
+    def _space(self, memory: Memory) -> str:
+        if memory.position is not None:
+            return "global"
+        return "local" if self._function.threads > 1 else "private"
+
+    def _word(self, number: int) -> str:
+        return "words{}.s{:x}".format(*divmod(number, WORDS_PER_ARGUMENT))
+
+    def _name(self, reg: Reg) -> str:
+        if reg.op != "const":
+            return str(reg)
+        literal = _literal(reg.attr, reg.dtype)
+        return f"(({_type(reg.dtype, reg.lanes)})({literal}))" if reg.lanes > 1 else literal
+
+    def _block(self, body: list[ir.Statement], indent: str) -> None:
+        name, lines = self._name, self._lines
+        for statement in body:
+            match statement:
+                case Reg(dtype=dtype, lanes=lanes):
+                    lines.append(
+                        f"{indent}{_type(dtype, lanes)} {statement} = {self._value(statement)};"
+                    )
+                case ir.Write(memory, index, value):
+                    lines.append(f"{indent}{self._write(memory, index, value)};")
+                case ir.Assign(variable, value):
+                    lines.append(f"{indent}{variable} = {name(value)};")
+                case ir.Barrier():
+                    lines.append(f"{indent}barrier(CLK_LOCAL_MEM_FENCE);")
+                case ir.Loop(at, start, stop, step, inner):
+                    first = f"{_type(at.dtype)} {at} = {name(start)}"
+                    lines.append(f"{indent}for ({first}; {at} < {name(stop)}; {at} += {step}) {{")
+                    self._block(inner, indent + "  ")
+                    lines.append(f"{indent}}}")
+                case ir.If(condition, inner):
+                    lines.append(f"{indent}if ({name(condition)}) {{")
+                    self._block(inner, indent + "  ")
+                    lines.append(f"{indent}}}")
+
+    def _element(self, memory: Memory, index: Reg, lanes: int) -> str | None:
+        """What to read or assign to, unless it is a vector that may not be aligned."""
+        if lanes == 1:
+            return f"{memory}[{self._name(index)}]"
+        if self._multiples[index] % lanes or lanes * memory.dtype.size > 64:
+            return None
+        pointer = f"{self._space(memory)} {_type(_stored(memory.dtype), lanes)} *"
+        return f"*({pointer})({memory} + {self._name(index)})"
+
+    def _write(self, memory: Memory, index: Reg, value: Reg) -> str:
+        text = _converted(self._name(value), value.dtype, _stored(value.dtype), value.lanes)
+        if element := self._element(memory, index, value.lanes):
+            return f"{element} = {text}"
+        return f"vstore{value.lanes}({text}, 0, {memory} + {self._name(index)})"
+
+    def _value(self, reg: Reg) -> str:
+        op, lanes, kind = reg.op, reg.lanes, _type(reg.dtype, reg.lanes)
+        args = [self._name(arg) for arg in reg.args]
+        if op in _WRAPPING and reg.dtype.kind == "signed" and reg.dtype is not index32:
+            unsigned = [f"as_u{kind}({arg})" for arg in args]
+            text = f"-{unsigned[0]}" if op == "neg" else f" {_OPERATORS[op]} ".join(unsigned)
+            return f"as_{kind}((u{kind})({text}))"
+        if op in _OPERATORS:
+            return f" {_OPERATORS[op]} ".join(args)
+        if op in _COMPARISONS:
+            return _truth(f" {_COMPARISONS[op]} ".join(args), lanes)
+        if op in _FUNCTIONS:
+            return f"{_FUNCTIONS[op]}({args[0]})"
+        match op:
+            case "task":
+                return f"get_group_id(0) + {self._word(0)}"
+            case "thread":
+                return "get_local_id(0)"
+            case "parameter":
+                first, count = self._layout.places[reg.attr]
+                if count == 2:
+                    return f"as_{kind}((uint2)({self._word(first)}, {self._word(first + 1)}))"
+                return f"as_{kind if reg.dtype.size == 4 else 'int'}({self._word(first)})"
+            case "read":
+                return str(reg.attr)
+            case "load":
+                loose = f"vload{lanes}(0, {reg.attr} + {args[0]})"
+                text = self._element(reg.attr, reg.args[0], lanes) or loose
+                return _truth(f"{text} != (uchar)0", lanes) if reg.dtype is boolean else text
+            case "udiv":
+                return f"(u{kind}){args[0]} / (u{kind}){args[1]}"
+            case "neg":
+                return f"-{args[0]}"
+            case "fma":
+                # `fma` itself is emulated, slowly, where the hardware lacks it.
+                return "{} * {} + {}".format(*args)
+            case "isnan":
+                return _truth(f"isnan({args[0]})", lanes)
+            case "min" | "max":
+                left, right = args
+                beats = f"{right} {'<' if op == 'min' else '>'} {left}"
+                beats += f" || {right} != {right}" * reg.dtype.is_float
+                return f"{beats} ? {right} : {left}"
+            case "select":
+                mask = _vector(_MASKS[4 if reg.dtype is boolean else reg.dtype.size], lanes)
+                condition = f"convert_{mask}(-{args[0]})" if lanes > 1 else args[0]
+                return f"{condition} ? {args[1]} : {args[2]}"
+            case "cast":
+                return _converted(args[0], reg.args[0].dtype, reg.dtype, lanes)
+            case "bitcast":
+                return f"as_{kind}({args[0]})"
+            case "extract":
+                return f"{args[0]}.s{reg.attr:x}"
+            case "shuffle":
+                width = reg.args[0].lanes
+                args = [f"{args[lane // width]}.s{lane % width:x}" for lane in reg.attr]
+        assert op in ("splat", "vector", "shuffle"), f"unknown op {op}"
+        return f"({kind})({', '.join(args)})"
