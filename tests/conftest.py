@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import require
 
 import gingham
 from gingham import engine
@@ -26,29 +27,65 @@ def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=150, help="how many random programs to try")
 
 
+def pytest_generate_tests(metafunc):
+    if "gpu_id" in metafunc.fixturenames:
+        metafunc.parametrize("gpu_id", gpu_ids(metafunc.config))
+
+
+def gpu_ids(config):
+    """The GPU under test, or else the first of each target."""
+    chosen = config.getoption("--device")
+    firsts = [f"{target}:0" for target in engine.GPU_TARGETS]
+    return firsts if chosen.startswith("llvm") else [chosen]
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        device_id = parameters.get("gpu_id", config.getoption("--device"))
+        return all(device_id.startswith(mark.args) for mark in item.iter_markers("target"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("GINGHAM_")]:
             patch.delenv(name)
         patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GINGHAM_DEVICE", request.config.getoption("--device"))
         patch.setenv("GINGHAM_GPU", request.config.getoption("--gpu"))
         patch.setenv("GINGHAM_FEATURES", request.config.getoption("--features"))
+        # Timing would make the kernels under test differ from run to run.
+        patch.setenv("GINGHAM_TUNING", "0")
         yield
 
 
 @pytest.fixture(scope="session")
-def registered(request, private_environment):
-    return gingham.device(request.config.getoption("--device"))
+def registered(private_environment):
+    return gingham.device()
 
 
 @pytest.fixture
-def restart(registered):
+def device_id(request, registered):
+    """A test that takes `gpu_id` runs there, whichever device is under test."""
+    if "gpu_id" not in request.fixturenames:
+        return torch.gingham.device_id
+    target, _, number = request.getfixturevalue("gpu_id").partition(":")
+    problem = engine.find_gpus(target)[int(number or 0)].problem
+    require(not problem, f"{target}: {problem}")
+    return f"{target}:{number or 0}"
+
+
+@pytest.fixture
+def restart(device_id):
     """Gives the device a new engine with these settings, so that no earlier plan is reused."""
 
     def start(**changes):
         chosen = replace(read_settings(), **changes)
-        torch.gingham.backend.engine = engine.make_engine(torch.gingham.device_id, chosen)
+        torch.gingham.backend.engine = engine.make_engine(device_id, chosen)
         return torch.gingham.backend.engine
 
     return start
@@ -59,6 +96,11 @@ def device(registered, restart):
     restart()
     torch.manual_seed(0)
     return registered
+
+
+@pytest.fixture
+def gpu(gpu_id, device):
+    return device
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -13,6 +14,16 @@ import gingham
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 1e-4
+
+
+def require(is_present, what):
+    """CI has every target and tool, so there a missing one is a failure."""
+    if not is_present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+def running_engine():
+    return torch.gingham.backend.engine
 
 
 def assert_same(found, wanted):
@@ -67,12 +78,14 @@ def check(device, function, *inputs, differentiate=True, lowered=True):
     for ours, theirs in zip(found[0], wanted[0], strict=True):
         if torch.is_tensor(theirs):
             assert significant_strides(ours) == significant_strides(theirs)
-    assert (gingham.stats().fallbacks == before) is lowered
+    dtypes = {x.dtype for x in tree_leaves(wanted) if torch.is_tensor(x)}
+    if running_engine().driver.limits.has_float64 or torch.float64 not in dtypes:
+        assert (gingham.stats().fallbacks == before) is lowered
 
 
-def run_python(*arguments, check=True, cwd=None, **variables):
+def run_program(*command, check=True, cwd=None, **variables):
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        list(map(str, command)),
         env=os.environ | variables,
         cwd=cwd,
         capture_output=True,
@@ -82,6 +95,10 @@ def run_python(*arguments, check=True, cwd=None, **variables):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def run_python(*arguments, **options):
+    return run_program(sys.executable, *arguments, **options)
 
 
 def run_code(code, **options):

@@ -6,13 +6,14 @@ from support import run_code
 
 import gingham
 from gingham import engine
+from gingham.choice import choose
 from gingham.settings import read_settings
 
 
 def test_importing_has_no_side_effects_and_native_devices_register_nothing():
     run_code("""
         import sys, gingham, gingham.cli
-        assert not {"torch", "llvmlite", "numpy"} & set(sys.modules)
+        assert not {"torch", "llvmlite", "numpy", "pyopencl", "wgpu"} & set(sys.modules)
         assert gingham.stats().launches == 0
         assert gingham.device("cpu").type == "cpu" and gingham.devices()
         assert not hasattr(sys.modules["torch"], "gingham")
@@ -22,18 +23,22 @@ def test_importing_has_no_side_effects_and_native_devices_register_nothing():
 def test_registering_survives_a_reload():
     run_code("""
         import sys, torch, gingham
-        x = torch.ones(3, device=gingham.device("llvm:0"))
+        x = torch.ones(3, device=gingham.device())
         for name in [name for name in sys.modules if name.startswith("gingham")]:
             del sys.modules[name]
         import gingham
-        assert (x + torch.ones(3, device=gingham.device("llvm:0"))).sum().item() == 6
+        assert (x + torch.ones(3, device=gingham.device())).sum().item() == 6
         assert gingham.stats().launches
     """)
 
 
-@pytest.mark.parametrize("typed", ["llvm:0", "LLVM:0", " llvm : 0\n", "llvm", "gingham:0"])
-def test_ids_as_people_type_them(registered, typed):
-    assert gingham.device(typed) == torch.device("gingham", 0)
+@pytest.mark.parametrize("typed", ["llvm:0", "LLVM:0", " llvm : 0\n", "llvm"])
+def test_ids_as_people_type_them(typed):
+    assert choose(typed).id == "llvm:0"
+
+
+def test_the_torch_device_can_be_handed_back(registered):
+    assert gingham.device(str(registered)) == torch.device("gingham", 0)
 
 
 def test_an_unknown_id_lists_the_valid_ones(monkeypatch):

@@ -17,7 +17,8 @@ from gingham.targets.gpu.probing import KINDS as KINDS
 from gingham.targets.gpu.probing import Found
 from gingham.targets.gpu.probing import Kind as Kind
 
-GPU_TARGETS = ("opencl",)
+# The better first, for a GPU that both reach. Apple has given OpenCL up.
+GPU_TARGETS = ("webgpu", "opencl") if sys.platform == "darwin" else ("opencl", "webgpu")
 OLDEST_TORCH = "2.12"
 TESTED_TORCH = "2.13.0"
 _INSTALL_TORCH = f'python -m pip install "torch>={OLDEST_TORCH}"'
@@ -84,9 +85,8 @@ def describe_cpu_target() -> str:
 @functools.cache
 def find_gpus(target: str) -> tuple[Found, ...]:
     """The devices of one of `GPU_TARGETS`, in the order of their ids. With none, one says why."""
-    found: tuple[Found, ...] = importlib.import_module(
-        f"gingham.targets.{target}.probe"
-    ).find_devices()
+    probe = importlib.import_module(f"gingham.targets.{target}.probe")
+    found: tuple[Found, ...] = probe.find_devices()
     return found
 
 
@@ -98,6 +98,10 @@ def make_engine(device_id: str, settings: Settings) -> Any:
         from gingham.targets.opencl.driver import OpenCLDriver
 
         return Engine(OpenCLDriver(find_gpus(target)[int(number)], settings), settings)
+    if target == "webgpu":
+        from gingham.targets.webgpu.driver import WebGPUDriver
+
+        return Engine(WebGPUDriver(find_gpus(target)[int(number)], settings), settings)
     from gingham.targets.llvm.driver import LLVMDriver
 
     return Engine(LLVMDriver(settings, import_torch().get_num_threads), settings)

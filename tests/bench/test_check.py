@@ -1,9 +1,10 @@
 import pytest
-import torch
 
 from gingham.bench.contest import WORKLOAD_NAMES
 from gingham.bench.trainer import compare_with_stock
 from gingham.bench.workloads import WORKLOADS
+from gingham.loops.builder import Builder
+from gingham.loops.ir import Reg
 
 
 def test_the_command_offers_every_workload():
@@ -12,22 +13,16 @@ def test_the_command_offers_every_workload():
 
 @pytest.mark.parametrize(
     ("right", "wrong", "caught_in"),
-    [
-        ("fdiv", "fmul", "loss"),
-        ("fcmp ole", "fcmp ogt", "gradients"),
-        ("llvm.sqrt", "llvm.fabs", "weights"),
-    ],
+    [("div", "mul", "loss"), ("le", "ne", "gradients"), ("sqrt", "abs", "weights")],
 )
-def test_a_planted_wrong_kernel_is_caught(device, right, wrong, caught_in):
-    driver = torch.gingham.backend.engine.driver
-    source = driver.source
+def test_a_planted_wrong_kernel_is_caught(device, monkeypatch, right, wrong, caught_in):
+    stock = Builder.op
 
-    def planted(function):
-        lines = source(function).replace(right, wrong).splitlines()
-        declarations = {line for line in lines if line.startswith("declare")}
-        return "\n".join([line for line in lines if line not in declarations] + list(declarations))
+    def planted(builder, op, *operands):
+        is_float = any(isinstance(x, Reg) and x.dtype.is_float for x in operands)
+        return stock(builder, wrong if op == right and is_float else op, *operands)
 
-    driver.source = planted
+    monkeypatch.setattr(Builder, "op", planted)
     agreement = compare_with_stock(WORKLOADS["mlp"], device)
     assert not agreement.is_right
     assert not getattr(agreement, caught_in) < 1e-3

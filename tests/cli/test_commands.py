@@ -35,9 +35,7 @@ def test_mistakes_name_the_way_out():
 
 
 def test_bench_checks_and_times_both_sides():
-    (result,) = json.loads(run_gingham("bench", " MLP", "--device", "llvm", "--json").stdout)[
-        "results"
-    ]
+    (result,) = json.loads(run_gingham("bench", " MLP", "--json").stdout)["results"]
     assert result["workload"] == "mlp" and result["is_right"]
     assert result["speedup"] == result["eager"]["step_ms"] / result["timing"]["step_ms"]
     assert result["timing"]["threads"] == result["eager"]["threads"]

@@ -22,8 +22,8 @@ def test_a_chain_of_maps_is_one_kernel(device):
 
 
 def test_bias_and_activation_are_a_matmuls_epilogue(device):
-    x, weight, bias = (torch.randn(shape).to(device) for shape in ((4, 9, 48), (32, 48), (32,)))
-    assert launches_of(lambda: F.gelu(F.linear(x, weight, bias))) == 1
+    x, weight, bias = (torch.randn(shape).to(device) for shape in ((4, 9, 48), (48, 32), (32,)))
+    assert launches_of(lambda: F.gelu(F.linear(x, weight.t(), bias))) == 1
 
 
 def test_what_nobody_keeps_is_not_computed(device):

@@ -20,8 +20,9 @@ def script(tmp_path):
     return write
 
 
-@pytest.mark.parametrize(("device_id", "kind"), [("llvm:0", "gingham"), ("cpu", "cpu")])
+@pytest.mark.parametrize("kind", ["gingham", "cpu"])
 def test_every_way_of_naming_a_gpu_reaches_the_chosen_device(script, device_id, kind):
+    device_id = "cpu" if kind == "cpu" else device_id
     path = script("""
         import io, sys, torch
         assert torch.cuda.is_available() and torch.backends.mps.is_available()
@@ -91,13 +92,13 @@ def test_a_traceback_starts_at_the_script(script):
 
 def test_an_error_that_the_script_never_read_is_still_reported(script):
     path = script("import torch; torch.ones(3, device='cuda')[torch.tensor([5])]")
-    done = run_gingham_run("--device", "llvm:0", path, check=False)
+    done = run_gingham_run(path, check=False)
     assert done.returncode == 1 and "index 5 is out of bounds" in done.stderr
 
 
 def test_the_example_learns_real_digits_with_no_fallback():
     assert "gingham" not in EXAMPLE.read_text().lower()
-    done = run_gingham_run("--device", "llvm:0", EXAMPLE, GINGHAM_DEBUG="1")
+    done = run_gingham_run(EXAMPLE, GINGHAM_DEBUG="1")
     assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 95
     assert "cut after" in done.stderr and "fallback" not in done.stderr
 

@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -136,7 +138,7 @@ def test_generators_can_be_pickled(device, where):
 def test_printing_compiles_nothing(device):
     text = repr(torch.tensor([[1.5, float("nan")]]).to(device))
     assert text == "tensor([[1.5000,    nan]], device='gingham:0')"
-    assert gingham.stats() == gingham.Stats()
+    assert replace(gingham.stats(), bytes_to_device=0, bytes_to_host=0) == gingham.Stats()
 
 
 def test_memory_figures(device):
@@ -166,8 +168,8 @@ def test_it_is_the_accelerator(device):
         (1, "cut after 1 ops: a tensor is read", "GFLOP/s"),
         (1, "compile contract", "GB/s"),
         (2, "GFLOP/s", "loop IR"),
-        (3, "fused kernel", "define void"),
-        (4, "define void", "assembly"),
+        (3, "fused kernel", "source of"),
+        (4, "source of", "assembly"),
     ],
 )
 def test_debug_levels(device, restart, capsys, level, shown, hidden):
@@ -175,3 +177,19 @@ def test_debug_levels(device, restart, capsys, level, shown, hidden):
     (torch.ones(9, 9).to(device) @ torch.ones(9, 9).to(device)).cpu()
     text = capsys.readouterr().err
     assert shown in text and hidden not in text
+
+
+def test_python_threads_share_the_tape(device):
+    weight, results = torch.randn(40, 40), {}
+    on_device = weight.to(device)
+
+    def work(number):
+        results[number] = [((on_device * (number + n)) @ on_device).cpu() for n in range(25)]
+
+    workers = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    for number in range(4):
+        assert_same(results[number], [(weight * (number + n)) @ weight for n in range(25)])

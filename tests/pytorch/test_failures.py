@@ -10,6 +10,7 @@ from support import assert_same, run_code
 from torch import nn
 
 import gingham
+from gingham.runtime.program import Program
 
 GOOD, BAD = [0, 1, 2, 1], [0, 1, 12, 1]
 
@@ -97,9 +98,8 @@ def test_a_failed_write_changes_nothing(device):
 
 def test_running_out_of_memory_raises_and_the_device_lives_on(device):
     x = torch.ones(5).to(device)
-    huge = torch.ones(1 << 55, device=device)
     with pytest.raises(torch.OutOfMemoryError, match="MiB"):
-        huge[:3].cpu()
+        torch.ones(1 << 55, device=device)[:3].cpu()
     assert (x + 1).sum().item() == 10
 
 
@@ -167,7 +167,7 @@ def test_ctrl_c_leaves_the_weights_alone_or_lets_the_step_end(device, monkeypatc
     elif moment == "update":
         after_interrupting(torch.Tensor, "add_")
     else:
-        after_interrupting(torch.gingham.backend.engine.driver.team, "run")
+        after_interrupting(Program, "run")
     with pytest.raises(KeyboardInterrupt):
         train(model, optimizer, GOOD)
     monkeypatch.undo()
@@ -194,7 +194,7 @@ def test_a_scripts_own_handler_is_called_once(device):
 def test_a_storm_of_real_interrupts_never_splits_a_step():
     run_code("""
         import random, signal, threading, torch, gingham
-        device = gingham.device("llvm:0")
+        device = gingham.device()
         weights = [torch.zeros(40, 40, device=device, requires_grad=True) for _ in range(6)]
         optimizer = torch.optim.SGD(weights, lr=1, foreach=False)
 
@@ -220,7 +220,7 @@ def test_what_crashes_a_bare_python_device_works_or_raises():
     run_code("""
         import copy, io, pickle, pytest, torch, gingham
         torch.ones(2, requires_grad=True).sum().backward()
-        device = gingham.device("llvm:0")
+        device = gingham.device()
         x = torch.arange(6.0, device=device).requires_grad_()
 
         y = x * 2

@@ -24,6 +24,11 @@ def compiles(device, restart):
     return count
 
 
+def by_size(cache_dir):
+    """Where kernels share a binary, that is the last, and the others say where they are in it."""
+    return sorted((cache_dir / "kernels").iterdir(), key=lambda file: file.stat().st_size)
+
+
 def test_a_warm_cache_compiles_nothing(compiles, tmp_path):
     assert compiles(tmp_path) == 2
     assert compiles(tmp_path) == 0
@@ -43,8 +48,8 @@ def test_a_damaged_cache_is_repaired(compiles, tmp_path, damage):
 
 def test_a_kernel_under_another_kernels_name_is_not_run(compiles, tmp_path):
     compiles(tmp_path)
-    first, second = (tmp_path / "kernels").iterdir()
-    first.write_bytes(second.read_bytes())
+    first, *_, last = by_size(tmp_path)
+    first.write_bytes(last.read_bytes())
     assert compiles(tmp_path) == 1
 
 
@@ -58,7 +63,7 @@ def test_a_read_only_cache_is_still_read(compiles, tmp_path, monkeypatch):
         raise PermissionError
 
     compiles(tmp_path)
-    next((tmp_path / "kernels").iterdir()).unlink()
+    by_size(tmp_path)[0].unlink()
     # Permission bits would not stop the root user.
     monkeypatch.setattr("tempfile.NamedTemporaryFile", refuse)
     assert compiles(tmp_path) == compiles(tmp_path) == 1
@@ -74,7 +79,7 @@ def test_a_cache_that_others_can_write_to_is_not_trusted(compiles, tmp_path):
 
 def test_two_processes_share_a_cache(tmp_path):
     code = (
-        "import torch, gingham; x = torch.ones(8, 8, device=gingham.device('llvm:0'))\n"
+        "import torch, gingham; x = torch.ones(8, 8, device=gingham.device())\n"
         "assert [(x[:n] @ x).sum().item() for n in (1, 2, 3)] == [64, 128, 192]\n"
         "print(gingham.stats().compiles)"
     )

@@ -5,11 +5,14 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu_shapes import GPUS, imitate
 from support import check
 
 from gingham.graph import orientation
 from gingham.schedule.cpu import pointwise, reduction
 from gingham.schedule.cpu.contraction import prefetch, tiling
+from gingham.schedule.gpu import reduction as teams
+from gingham.schedule.gpu.contraction import depth, direct, staged
 
 TUNING = [
     (tiling, "PACKED_BYTES", [2048, 16384]),
@@ -28,6 +31,14 @@ TUNING = [
     (pointwise, "LEAST_WORK_PER_TASK", [64]),
     (reduction, "LEAST_WORK_PER_TASK", [64]),
     (reduction, "TERMS_PER_RUN", [2, 256]),
+    (teams, "MOST_TERMS", [8, 512]),
+    (teams, "SHORT_LOOP", [4, 64]),
+    (depth, "LEAST_STEPS", [32, 128]),
+    (depth, "USUAL_STEPS", [32, 4096]),
+    (direct, "CACHED_STEPS", [16, 1024]),
+    (direct, "LEAST_ROWS_TO_PACK", [2, 256]),
+    (staged, "LEAST_SHARING_TO_COPY", [2, 512]),
+    (staged, "MOST_UNROLLED_NODES", [0, 256]),
 ]
 
 
@@ -36,11 +47,13 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def rng(seed, monkeypatch, threads):
+def rng(seed, device, device_id, monkeypatch, threads):
     rng = random.Random(seed)
     for module, name, choices in TUNING:
         monkeypatch.setattr(module, name, rng.choice(choices))
     threads(rng.choice([2, 3, 5]))
+    if not device_id.startswith("llvm") and (kind := rng.choice([None, *GPUS])):
+        imitate(kind)
     return rng
 
 

@@ -1,25 +1,33 @@
-"""Each CPU template at awkward sizes, on every instruction set that this host can run."""
+"""Each template at awkward sizes, in the shapes of every instruction set or kind of GPU."""
 
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu_shapes import GPUS, imitate
 from support import assert_same, check
 
 from gingham.targets.llvm.processors import INSTRUCTION_SETS, host_instruction_sets
 
-HOST = [candidate.name for candidate in host_instruction_sets()]
-OTHERS = [candidate for candidate in INSTRUCTION_SETS if candidate.name not in HOST]
+ON_CPU, ON_GPU = pytest.mark.target("llvm"), pytest.mark.target("opencl", "webgpu")
+SETS = {candidate.name: candidate for candidate in INSTRUCTION_SETS}
 
 
-@pytest.fixture(params=HOST + OTHERS, ids=lambda item: getattr(item, "name", item))
+@pytest.fixture(
+    params=[
+        *(pytest.param(name, marks=ON_CPU) for name in SETS),
+        *(pytest.param(name, marks=ON_GPU) for name in ("own", *GPUS)),
+    ]
+)
 def tuned(request, device, restart):
     """For an instruction set that the host lacks, its schedules are run with the host's own."""
-    if request.param in HOST:
+    if request.param in GPUS:
+        imitate(request.param)
+    elif SETS.get(request.param) in host_instruction_sets():
         restart(instruction_set=request.param)
-    else:
-        restart().driver.machine = lambda: request.param.machine(threads=3)
+    elif request.param in SETS:
+        restart().driver.machine = lambda: SETS[request.param].machine(threads=3)
     return device
 
 
@@ -105,6 +113,7 @@ def test_symbolic_sizes(tuned):
         check(tuned, lambda a, b: F.linear(a, b).sum(0), x, weight)
 
 
+@ON_CPU
 @pytest.mark.parametrize("count", [1, 3, 16])
 def test_any_number_of_threads(device, threads, count):
     threads(count)

@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, run_code
+from support import check, run_code
 
 from gingham.errors import GinghamError
 from gingham.targets.llvm.compiler import Compiler
 from gingham.targets.llvm.processors import INSTRUCTION_SETS, Processor, host_instruction_sets
 from gingham.targets.llvm.walker import walker_source
+
+pytestmark = pytest.mark.target("llvm")
 
 BY_NAME = {candidate.name: candidate for candidate in INSTRUCTION_SETS}
 
@@ -117,19 +119,3 @@ def test_threads_survive_forks(team):
         """,
         GINGHAM_THREADS=team,
     )
-
-
-def test_python_threads_share_the_tape(device):
-    weight, results = torch.randn(40, 40), {}
-    on_device = weight.to(device)
-
-    def work(number):
-        results[number] = [((on_device * (number + n)) @ on_device).cpu() for n in range(25)]
-
-    workers = [threading.Thread(target=work, args=(number,)) for number in range(4)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-    for number in range(4):
-        assert_same(results[number], [(weight * (number + n)) @ weight for n in range(25)])

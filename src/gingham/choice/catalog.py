@@ -4,7 +4,7 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,6 +29,8 @@ class DeviceInfo:
     driver: str
     # Why it cannot be used, and what to do about it; None if it can.
     problem: str | None = None
+    # An earlier id that reaches the same physical GPU.
+    same_as: str | None = None
 
 
 def devices() -> tuple[DeviceInfo, ...]:
@@ -41,7 +43,27 @@ def devices() -> tuple[DeviceInfo, ...]:
     def promise(device: DeviceInfo) -> tuple[bool, int]:
         return bool(device.problem), engine.KINDS.index(device.kind)
 
-    return (*gpus, *sorted([*compiled, stock, *reached], key=promise))
+    listed = (*gpus, *sorted([*compiled, stock, *reached], key=promise))
+    return tuple(replace(device, same_as=first_id_of(device, listed)) for device in listed)
+
+
+def first_id_of(device: DeviceInfo, listed: Sequence[DeviceInfo]) -> str | None:
+    """Interfaces share no identifier, so a name decides, unless two cards have it."""
+    if device.kind == "cpu" or not (device.driver and _model(device)):
+        return None
+    # A machine has one integrated GPU, whatever each driver calls it.
+    twins = [
+        other
+        for other in listed
+        if _model(other) == _model(device) or other.kind == device.kind == "integrated"
+    ]
+    ways = {(other.id.partition(":")[0], other.driver) for other in twins}
+    return twins[0].id if len(ways) == len(twins) and twins[0] is not device else None
+
+
+def _model(device: DeviceInfo) -> str:
+    """The name without what drivers add to it, such as "(RADV NAVI22)" or "/PCIe/SSE2"."""
+    return re.sub(r"\(.*?\)|/.*|\bmesa\b|compute engine|\W", "", device.name.lower())
 
 
 def target_devices(target: str) -> list[DeviceInfo]:
@@ -51,18 +73,11 @@ def target_devices(target: str) -> list[DeviceInfo]:
         problem = None
     except GinghamError as error:
         problem = str(error)
-    return [
-        DeviceInfo(
-            f"{target}:{n}",
-            x.name,
-            x.kind,
-            "engine",
-            x.memory_bytes,
-            x.driver,
-            x.problem or problem,
-        )
-        for n, x in enumerate(engine.find_gpus(target))
-    ]
+    listed = []
+    for number, gpu in enumerate(engine.find_gpus(target)):
+        facts = gpu.memory_bytes, gpu.driver, gpu.problem or problem
+        listed.append(DeviceInfo(f"{target}:{number}", gpu.name, gpu.kind, "engine", *facts))
+    return listed
 
 
 def cpu_devices() -> tuple[DeviceInfo, DeviceInfo]:

@@ -27,5 +27,7 @@ def devices(as_json: JsonOption = False) -> None:
         ),
     )
     for device in found:
+        if device.same_as:
+            print(f"{device.id} is the same device as {device.same_as}")
         if device.problem:
             print(f"{device.id} cannot be used: {device.problem}")

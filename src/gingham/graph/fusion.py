@@ -203,6 +203,6 @@ def _can_share_kernel(group: Group, limits: Limits) -> bool:
     loads = group.loads()
     if any(v in written and flat_index(v, indices) != written[v] for v, indices in loads):
         return False
-    buffers = {source for source, _ in loads + early} | written.keys()
+    arrays = {source for source, _ in loads + early} | written.keys()
     nodes = ex.walk(stage.body for stage in group.stages)
-    return limits.admits(len(buffers), nodes) and len(nodes) <= MAX_NODES
+    return limits.admits(arrays, nodes) and len(nodes) <= MAX_NODES

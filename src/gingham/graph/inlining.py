@@ -48,11 +48,17 @@ def inline(roots: list[Value], limits: Limits) -> dict[Computed, Expr]:
 
     for value in values:
         body = ex.rewrite(value.body, expand)
-        if not limits.admits(len(sources(body)) + 1, ex.walk([body])):
+        if not limits.admits(arrays_of(value, body), ex.walk([body])):
             stored |= sources(value.body)
             body = value.body
         bodies[value] = body
     return {value: body for value, body in bodies.items() if value in stored}
+
+
+def arrays_of(value: Computed, body: Expr) -> set[Value]:
+    """What a kernel that made `value` from `body` would read and write."""
+    lookups = ex.lookups_in([*ex.indices_in([body]), *value.indices])
+    return {value, *(source for source, _ in ex.loads_in([body]) + lookups)}
 
 
 def _choose_stored(values: list[Computed], stored: set[Value]) -> set[Value]:

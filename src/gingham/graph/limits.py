@@ -3,15 +3,26 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
+from gingham.graph import index as ix
+from gingham.graph.dtypes import DType
 from gingham.graph.expr import Expr
+
+
+class Stored(Protocol):
+    @property
+    def numel(self) -> ix.Index: ...
+
+    @property
+    def dtype(self) -> DType: ...
 
 
 @dataclass(frozen=True)
 class Limits:
     # How many neighbouring float32 elements are best read together.
     lanes: int
-    # The most arrays that one kernel may read and write.
+    # The most arrays that one kernel may read and write, counting each page of a large one.
     max_buffers: int
     # Every buffer starts at a multiple of this many bytes.
     alignment: int
@@ -19,10 +30,15 @@ class Limits:
     max_scalars: int = sys.maxsize
     # Temporaries share a block of memory only within this many bytes of its start.
     max_block_bytes: int = sys.maxsize
+    # A larger array takes a place among a kernel's buffers for each page of this size.
+    page_bytes: int = sys.maxsize
     has_float64: bool = True
     # Whether the host reads and writes the device's memory in place.
     shares_host_memory: bool = True
 
-    def admits(self, buffers: int, nodes: Iterable[Expr]) -> bool:
+    def pages(self, array: Stored) -> int:
+        return max(-(-ix.hint(array.numel) * array.dtype.size // self.page_bytes), 1)
+
+    def admits(self, arrays: Iterable[Stored], nodes: Iterable[Expr] = ()) -> bool:
         scalars = sum(node.op == "scalar" for node in nodes)
-        return buffers <= self.max_buffers and scalars <= self.max_scalars
+        return sum(map(self.pages, arrays)) <= self.max_buffers and scalars <= self.max_scalars

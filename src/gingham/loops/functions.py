@@ -2,6 +2,7 @@
 
 A call to the system's library would be scalar on a CPU and differ between GPU drivers. The
 polynomials are minimax fits, lowest power first; each function is within 1e-6 relative error.
+None relies on how `(a + b) - b` rounds, since shader compilers simplify that.
 """
 
 import math
@@ -30,6 +31,7 @@ _SIN_PI = (3.14159264, -5.16770968, 2.55006972, -0.598242106, 0.0775603493)
 
 # Adding this rounds a small float to an integer, which then sits in the low bits.
 _ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B400000
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -65,10 +67,9 @@ def exp(x: Expr) -> Expr:
     # Computing a result that underflows is very slow on some CPUs, and masks make many.
     vanishes = x < -104
     x = select(vanishes, 0, ex.minimum(x, 89))
-    shifted = _fma(x, math.log2(math.e), _ROUNDER)
-    twos = shifted - _ROUNDER
+    exponent = _fma(x, math.log2(math.e), _ROUNDER).bitcast(int32) - _ROUNDER_BITS
+    twos = exponent.cast(float32)
     rest = _fma(twos, -_LN2_LOW, _fma(twos, -_LN2_HIGH, x))
-    exponent = shifted.bitcast(int32) - ex.const(_ROUNDER, float32).bitcast(int32)
     # Scaling in two steps reaches both infinity and the subnormal numbers.
     half = exponent >> 1
     result = (_small_expm1(rest) + 1) * _power_of_two(half) * _power_of_two(exponent - half)
@@ -79,22 +80,25 @@ def expm1(x: Expr) -> Expr:
     return select(abs(x) < 0.35, _small_expm1(x), exp(x) - 1)
 
 
+def _log_of_ratio(difference: Expr, total: Expr) -> Expr:
+    """log(a / b), from a - b and a + b."""
+    ratio = difference / total
+    return 2 * ratio * _polynomial(ratio * ratio, _ATANH)
+
+
 def log(x: Expr) -> Expr:
     subnormal = x < 2.0**-126
     bits = select(subnormal, x * 2.0**_MANTISSA_BITS, x).bitcast(int32)
     exponent = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
     mantissa = (bits - (exponent << _MANTISSA_BITS)).bitcast(float32)
-    ratio = (mantissa - 1) / (mantissa + 1)
     twos = select(subnormal, exponent - _MANTISSA_BITS, exponent).cast(float32)
-    result = _fma(twos, math.log(2), 2 * ratio * _polynomial(ratio * ratio, _ATANH))
+    result = _fma(twos, math.log(2), _log_of_ratio(mantissa - 1, mantissa + 1))
     outside = select(x.eq(0), -math.inf, select(x > 0, x, math.nan))
     return select((x > 0) & (x < math.inf), result, outside)
 
 
 def log1p(x: Expr) -> Expr:
-    """The factor `x / kept` undoes the rounding of `1 + x`."""
-    kept = (x + 1) - 1
-    return select(kept.eq(0) | x.eq(math.inf), x, log(x + 1) * (x / kept))
+    return select(abs(x) < 0.29, _log_of_ratio(x, x + 2), log(x + 1))
 
 
 def tanh(x: Expr) -> Expr:

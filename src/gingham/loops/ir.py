@@ -143,6 +143,8 @@ class Function:
     # The types of the parameters that are not buffers, by position.
     numbers: dict[int, DType] = field(default_factory=dict)
     threads: int = 1
+    # For each buffer that is larger than one of the target's pages: how many it fills.
+    pages: dict[Memory, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body, ""))

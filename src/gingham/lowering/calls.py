@@ -6,6 +6,7 @@ The lowering itself is the shape rule: it runs on placeholders to give the resul
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from gingham.graph.dtypes import DType, float64
 from gingham.graph.expr import Expr
 from gingham.graph.formulas import formulas_in
 from gingham.graph.index import SMALLEST_SYMBOL, Index
+from gingham.graph.inlining import arrays_of
 from gingham.graph.limits import Limits
 from gingham.graph.values import Computed, Value, reachable
 from gingham.lowering import operands as op
@@ -133,6 +135,8 @@ class Call:
         outcome = step.run(placeholder, 0, sizes)
         if not limits.has_float64:
             require(not _computes_in_float64(outcome), "float64, which this device lacks")
+        storages = {value: self.views[position] for value, position in positions.items()}
+        require(_can_be_bound(outcome, storages, limits), "tensors too large for this device")
         operands = self._operands_of(step.arguments)
         results: list[int | None] = []
         for result in outcome.results:
@@ -157,10 +161,25 @@ class Call:
         return found
 
 
+def _values_of(outcome: Outcome) -> list[Value]:
+    roots = [*outcome.results, *(value for _, value in outcome.writes), outcome.failed]
+    return reachable(filter(None, roots))
+
+
+def _can_be_bound(outcome: Outcome, views: dict[Value, View], limits: Limits) -> bool:
+    """Whether the op fits with nothing fused. A kernel is given a view's whole storage."""
+    if limits.page_bytes == sys.maxsize:
+        return True
+    storages = {value: Value((view.capacity,), view.dtype) for value, view in views.items()}
+    kernels = [[*arrays_of(x, x.body)] for x in _values_of(outcome) if isinstance(x, Computed)]
+    # A storage may have to be copied before a part of it is written.
+    copies = [[target, target] for target, _ in outcome.writes]
+    return all(limits.admits(storages.get(x, x) for x in arrays) for arrays in kernels + copies)
+
+
 def _computes_in_float64(outcome: Outcome) -> bool:
     """Arithmetic on Python's numbers alone does not count: the host can do that."""
-    roots = [*outcome.results, *(value for _, value in outcome.writes), outcome.failed]
-    values = reachable(filter(None, roots))
+    values = _values_of(outcome)
     bodies = [value.body for value in values if isinstance(value, Computed)]
     on_device = set(ex.walk(bodies)) - formulas_in(bodies)
     return float64 in [value.dtype for value in values] + [node.dtype for node in on_device]

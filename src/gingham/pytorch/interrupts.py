@@ -41,6 +41,8 @@ class _Handler:
         if self.is_held(frame):
             return
         if _is_in_guard():
+            # It is sent anew, and must not be let go in the meantime as well.
+            self._is_due = False
             _thread.start_new_thread(_thread.interrupt_main, ())
         else:
             self.let_go(frame)

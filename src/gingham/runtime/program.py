@@ -11,7 +11,7 @@ from gingham.graph.memory import Lifetime, plan_memory
 from gingham.loops.ir import Argument, ScalarArgument
 from gingham.runtime.journal import Detail, Journal
 from gingham.runtime.pool import Allocation, Pool
-from gingham.targets.driver import Address, BoundLaunch, Bytes, Driver
+from gingham.targets.driver import Address, BoundLaunch, Bytes, Driver, Executable
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class Program:
         self._arena_bytes = memory.arena_bytes
         self._outputs = [(slot, addresses[b].region) for slot, b in plan.outputs.items()]
         self._status = plan.status and addresses[plan.status]
-        launches = [self._bind(launch, addresses) for launch in plan.launches]
-        self._executable = driver.link(launches, len(inputs) + len(fresh) + len(memory.arena_bytes))
+        self._launches = [self._bind(launch, addresses) for launch in plan.launches]
+        self._executable: Executable | None = None
 
     def _bytes(self, buffer: Buffer) -> int:
         return ix.evaluate(buffer.numel, self._sizes) * buffer.dtype.size
@@ -119,6 +119,9 @@ class Program:
         """Returns the memory of each wanted slot. All of it is allocated before the launch."""
         allocations = [*inputs, *map(pool.allocate, self._fresh_bytes)]
         regions = [item.memory for item in allocations] + pool.arenas(self._arena_bytes)
+        if self._executable is None:
+            # Only now, since work too large for the memory could be too large to lay out.
+            self._executable = self._driver.link(self._launches, len(regions))
         times: list[float] | None = [] if journal.shows(Detail.PROFILE) else None
         failed = self._executable.run(regions, scalars, times)
         journal.launches += len(self._plan.launches) if failed is None else failed + 1

@@ -1,9 +1,11 @@
 """The GPU family, which OpenCL and WebGPU share. A task is a group of threads."""
 
+import sys
 from collections.abc import Iterable
 from functools import partial
 
 from gingham.graph.kernel import Buffer, Kernel
+from gingham.graph.limits import Limits
 from gingham.graph.passes import Fused
 from gingham.loops.functions import expand
 from gingham.loops.ir import Launch
@@ -28,14 +30,12 @@ def schedule(fused: Fused, machine: Machine, judge: Judge) -> tuple[list[Launch]
     launches, first = [], 0
     while first < len(kernels):
         rows, end = _joined_rows(kernels, first, machine)
+        work: list[Launch | Kernel] = [kernels[first]]
         if rows:
             later = {buffer for buffer, number in last_use.items() if number >= end}
             kept = rows.keeping(later.union(fused.outputs.values(), filter(None, [status])))
-            launches.append(
-                schedule_rows(kept, choose_teams(Rows.of(kernels[first]), machine), machine)
-            )
-        else:
-            launches += _launches([kernels[first]], machine, judge)
+            work = [schedule_rows(kept, choose_teams(Rows.of(kernels[first]), machine), machine)]
+        launches += _launches(work, machine, judge)
         first = end
     return launches, status
 
@@ -60,13 +60,27 @@ def _launches(work: Iterable[Launch | Kernel], machine: Machine, judge: Judge) -
     launches = []
     for item in work:
         if isinstance(item, Launch):
-            launches.append(item)
+            launches.append(_with_pages(item, machine.limits))
         elif item.reduction and item.reduction.is_contraction:
             launches += finish(schedule_contraction(item, machine, judge, finish))
         elif item.reduction:
             launches += finish(schedule_reduction(item, machine))
         elif is_scatter(item):
-            launches += schedule_scatter(item, machine)
+            launches += finish(schedule_scatter(item, machine))
         else:
-            launches.append(schedule_pointwise(item, machine))
+            launches += finish([schedule_pointwise(item, machine)])
     return launches
+
+
+def _with_pages(launch: Launch, limits: Limits) -> Launch:
+    if limits.page_bytes == sys.maxsize:
+        return launch
+    buffers = (argument for argument in launch.arguments if isinstance(argument, Buffer))
+    for memory, buffer in zip(launch.function.buffers, buffers, strict=True):
+        pages, nbytes = limits.pages(buffer), buffer.numel * buffer.dtype.size
+        # Each comparison is a guard, so a size that needs other pages gets another plan.
+        if nbytes > limits.page_bytes:
+            is_exact = (pages - 1) * limits.page_bytes < nbytes <= pages * limits.page_bytes
+            assert is_exact
+            launch.function.pages[memory] = pages
+    return launch

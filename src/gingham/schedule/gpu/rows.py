@@ -81,7 +81,7 @@ class Rows:
         written = {store.target for store in rows.stores}
         nodes = ex.walk(whole.expressions)
         is_separate = len(written) == len(rows.stores) and written.isdisjoint(read)
-        fits = len(nodes) <= MOST_NODES and limits.admits(len(read | written), nodes)
+        fits = len(nodes) <= MOST_NODES and limits.admits(read | written, nodes)
         return rows if is_separate and fits else None
 
     def _onto_own_axes(self, kernel: Kernel) -> dict[Axis, Index] | None:

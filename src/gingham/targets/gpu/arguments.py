@@ -21,19 +21,20 @@ ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class WordLayout:
-    """Word 0 is the dispatch's first task. A buffer's word is its offset in its region."""
+    """Word 0 is the dispatch's first task. A buffer's word, if any, is its offset in its region."""
 
     # By the parameter's position: its first word, and how many it has.
     places: dict[int, tuple[int, int]]
     count: int
 
     @classmethod
-    def of(cls, function: Function) -> "WordLayout":
+    def of(cls, function: Function, words_per_buffer: int) -> "WordLayout":
         places, count = {}, 1
         for position in range(len(function.buffers) + len(function.numbers)):
-            is_wide = position in function.numbers and function.numbers[position].size == 8
-            places[position] = count, 1 + is_wide
-            count += 1 + is_wide
+            dtype = function.numbers.get(position)
+            length = 1 + (dtype.size == 8) if dtype else words_per_buffer
+            places[position] = count, length
+            count += length
         return cls(places, count)
 
 
@@ -64,9 +65,8 @@ class WordTable:
             step = min(max(launch.tasks * MOST_FLOPS // max(launch.flops, 1), 1), most_tasks)
             for first in range(0, launch.tasks, step):
                 start = len(words)
-                self.dispatches.append(
-                    Dispatch(number, launch, min(step, launch.tasks - first), start)
-                )
+                tasks = min(step, launch.tasks - first)
+                self.dispatches.append(Dispatch(number, launch, tasks, start))
                 words.append(first)
                 for position, argument in enumerate(launch.arguments):
                     if isinstance(argument, ScalarArgument):
@@ -75,15 +75,14 @@ class WordTable:
                         argument = 0
                     elif isinstance(argument, Address):
                         argument = argument.offset // ALIGNMENT
-                    words += [
-                        argument >> 32 * n & 0xFFFFFFFF for n in range(layout.places[position][1])
-                    ]
+                    _, length = layout.places[position]
+                    words += [argument >> 32 * n & 0xFFFFFFFF for n in range(length)]
                 words += [0] * (-len(words) % row_words)
         self.words = np.array(words, np.uint32)
         self._forms = [_Form(form, np.array(rows)) for form, rows in uses.items()]
 
     def fill(self, scalars: bytes) -> None:
-        values = {kind: np.frombuffer(scalars, kind) for kind in ("int64", "float64")}
+        values = np.frombuffer(scalars, np.int64), np.frombuffer(scalars, np.float64)
         with np.errstate(all="ignore"):
             for form in self._forms:
                 form.fill(self.words, values)
@@ -108,10 +107,11 @@ class _Form:
     def __init__(self, formula: Expr, uses: NDArray[np.int64]) -> None:
         self._evaluate = evaluator(formula)
         leaves = [node for node in ex.walk([formula]) if node.op == "scalar"]
-        self._scalars = [(n.attr, n.dtype.name, uses[:, 1 + n.attr].copy()) for n in leaves]
+        self._scalars = [(n.attr, n.dtype.is_float, uses[:, 1 + n.attr].copy()) for n in leaves]
         self._stored = formula.dtype.name if formula.dtype.size >= 4 else "int32"
         self._words = uses[:, :1] + np.arange(1 + (formula.dtype.size == 8))
 
-    def fill(self, words: NDArray[np.uint32], values: dict[str, NDArray[np.generic]]) -> None:
+    def fill(self, words: NDArray[np.uint32], values: Sequence[NDArray[np.generic]]) -> None:
+        """`values` has the scalars seen as integers, and as floats."""
         found = self._evaluate({n: values[kind][places] for n, kind, places in self._scalars})
         words[self._words] = np.asarray(found, self._stored).reshape(-1, 1).view(np.uint32)

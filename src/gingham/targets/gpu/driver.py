@@ -16,6 +16,9 @@ from gingham.schedule.gpu.machine import Machine, power_below
 from gingham.schedule.trial import Judge
 from gingham.targets.driver import Bytes, UnfitKernelError
 
+MAX_SCALARS = 48
+# Neighbouring threads read a 32-byte sector together.
+SECTOR_LANES = 8
 # A name in a vendor's or a device's name -> the profile for it.
 _VENDORS = {
     "llvmpipe": "emulated",
@@ -46,7 +49,7 @@ class GPUDriver(ABC):
     def __init__(self, machine: Machine, capacity: int) -> None:
         self.machine, self.capacity, self.limits = machine, capacity, machine.limits
         self._process = os.getpid()
-        self._sizes: dict[weakref.ref[DeviceMemory], int] = {}
+        self._blocks: dict[weakref.ref[DeviceMemory], tuple[int, Any]] = {}
         self._freed: deque[weakref.ref[DeviceMemory]] = deque()
         self._held_bytes = 0
 
@@ -72,14 +75,23 @@ class GPUDriver(ABC):
 
         return UnfitKernelError(f"a kernel of {wanted} threads may have only {allowed}", avoid)
 
-    def allocate(self, nbytes: int) -> DeviceMemory:
+    def _collect(self) -> None:
         self.require_own_process()
         while self._freed:
-            self._held_bytes -= self._sizes.pop(self._freed.popleft())
+            nbytes, handle = self._blocks.pop(self._freed.popleft())
+            self._held_bytes -= nbytes
+            self._destroy(handle)
+
+    def finish(self) -> None:
+        self._collect()
+        self._wait()
+
+    def allocate(self, nbytes: int) -> DeviceMemory:
+        self._collect()
         if self._held_bytes + nbytes > self.capacity:
             raise MemoryError(f"the device has {self.capacity / 2**20:,.0f} MiB")
         memory = DeviceMemory(nbytes, self._create(nbytes))
-        self._sizes[weakref.ref(memory, self._freed.append)] = nbytes
+        self._blocks[weakref.ref(memory, self._freed.append)] = nbytes, memory.handle
         self._held_bytes += nbytes
         return memory
 
@@ -94,3 +106,10 @@ class GPUDriver(ABC):
     @abstractmethod
     def _create(self, nbytes: int) -> Any:
         """The handle of new memory. Raises `MemoryError` if there is none."""
+
+    @abstractmethod
+    def _destroy(self, handle: Any) -> None:
+        """Free the memory, once the queued work that uses it has ended."""
+
+    @abstractmethod
+    def _wait(self) -> None: ...

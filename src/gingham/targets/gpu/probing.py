@@ -35,12 +35,12 @@ def report(devices: Iterable[Found]) -> None:
         print(f"\n{_MARK}{json.dumps(asdict(device))}", flush=True)
 
 
-def run_probe(module: str, **variables: str) -> tuple[list[Found], str | None]:
+def run_probe(module: str, *arguments: str, **variables: str) -> tuple[list[Found], str | None]:
     """What the child found, and how it failed if it did."""
     environment = environment_with(PYTHONPATH=os.pathsep.join(sys.path), **variables)
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", module],
+            [sys.executable, "-P", "-m", module, *arguments],
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -54,9 +54,8 @@ def run_probe(module: str, **variables: str) -> tuple[list[Found], str | None]:
     except subprocess.TimeoutExpired as expired:
         output, failure = expired.stdout or b"", f"gave no answer in {PROBE_SECONDS} s"
     lines = output.decode(errors="replace").splitlines()
-    return [
-        Found(**json.loads(x.removeprefix(_MARK))) for x in lines if x.startswith(_MARK)
-    ], failure
+    records = [line.removeprefix(_MARK) for line in lines if line.startswith(_MARK)]
+    return [Found(**json.loads(record)) for record in records], failure
 
 
 def in_order(devices: Iterable[Found]) -> tuple[Found, ...]:

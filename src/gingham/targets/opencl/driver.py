@@ -20,15 +20,17 @@ from gingham.schedule.gpu.machine import describe_machine
 from gingham.settings import Settings, only_opencl_vendors
 from gingham.targets.driver import BoundLaunch, Bytes
 from gingham.targets.gpu.arguments import ALIGNMENT, WordLayout, WordTable
-from gingham.targets.gpu.driver import GPUDriver, profile_of
+from gingham.targets.gpu.driver import MAX_SCALARS, SECTOR_LANES, GPUDriver, profile_of
 from gingham.targets.gpu.probing import Found
-from gingham.targets.opencl.printer import KERNEL_NAME, WORDS_PER_ARGUMENT, print_function
+from gingham.targets.opencl.printer import (
+    KERNEL_NAME,
+    WORDS_PER_ARGUMENT,
+    print_function,
+    word_layout,
+)
 
 # With their words, these fit in the 1,024 bytes of arguments that every device takes.
 MAX_BUFFERS = 24
-MAX_SCALARS = 48
-# Neighbouring threads read a 32-byte sector together.
-SECTOR_LANES = 8
 # Keeps a dispatch's threads countable in 32 bits, and its time short.
 MOST_TASKS = 1 << 18
 # The host waits rather than queue more programs, and copies, than this.
@@ -130,7 +132,7 @@ class OpenCLDriver(GPUDriver):
         )
         if allowed < function.threads:
             raise self.too_many_threads(function.threads, allowed)
-        return DeviceKernel(handle, function.threads, WordLayout.of(function))
+        return DeviceKernel(handle, function.threads, word_layout(function))
 
     def link(self, launches: Sequence[BoundLaunch], regions: int) -> QueuedProgram:
         return QueuedProgram(self, launches)
@@ -140,7 +142,7 @@ class OpenCLDriver(GPUDriver):
             most = self.limits.max_block_bytes / 2**20
             raise MemoryError(f"the driver allows {most:,.0f} MiB in one piece")
         try:
-            buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(nbytes, ALIGNMENT))
+            buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
             # Drivers put off allocating until first use, which would fail in the middle of a step.
             flags = cl.mem_migration_flags.CONTENT_UNDEFINED
             cl.enqueue_migrate_mem_objects(self.queue, [buffer], flags)
@@ -178,8 +180,10 @@ class OpenCLDriver(GPUDriver):
         while pending and (len(pending) > MOST_PENDING or pending[0].command_execution_status <= 0):
             pending.popleft().wait()
 
-    def finish(self) -> None:
-        self.require_own_process()
+    def _destroy(self, handle: Any) -> None:
+        handle.release()
+
+    def _wait(self) -> None:
         with _explained():
             self.queue.finish()
         self._pending.clear()

@@ -53,6 +53,10 @@ _FUNCTIONS = {
 _WRAPPING = ("add", "sub", "mul", "shl", "neg")
 
 
+def word_layout(function: ir.Function) -> WordLayout:
+    return WordLayout.of(function, words_per_buffer=1)
+
+
 def print_function(function: ir.Function) -> str:
     return _Printer(function).text()
 
@@ -100,7 +104,7 @@ def _truth(test: str, lanes: int) -> str:
 class _Printer:
     def __init__(self, function: ir.Function) -> None:
         self._function = function
-        self._layout = WordLayout.of(function)
+        self._layout = word_layout(function)
         self._multiples = aligned_indices(function)
         self._lines: list[str] = []
 
@@ -111,10 +115,8 @@ class _Printer:
         parameters += [f"uint{WORDS_PER_ARGUMENT} words{number}" for number in vectors]
         for memory in function.buffers:
             assert memory.position is not None
-            pointer, word = (
-                f"global {_type(_stored(memory.dtype))} *",
-                self._layout.places[memory.position][0],
-            )
+            pointer = f"global {_type(_stored(memory.dtype))} *"
+            word, _ = self._layout.places[memory.position]
             start = f"region{memory.position} + (size_t){self._word(word)} * {ALIGNMENT}"
             lines.append(f"  {pointer}{memory} = ({pointer})({start});")
         for memory in function.locals:
@@ -123,9 +125,8 @@ class _Printer:
         lines += [f"  {_type(v.dtype, v.lanes)} {v};" for v in function.variables]
         self._block(function.body, "  ")
         size = f"__attribute__((reqd_work_group_size({function.threads}, 1, 1)))"
-        return "\n".join(
-            [f"kernel {size} void {KERNEL_NAME}({', '.join(parameters)}) {{", *lines, "}", ""]
-        )
+        head = f"kernel {size} void {KERNEL_NAME}({', '.join(parameters)}) {{"
+        return "\n".join([head, *lines, "}", ""])
 
     def _space(self, memory: Memory) -> str:
         if memory.position is not None:
@@ -146,9 +147,8 @@ class _Printer:
         for statement in body:
             match statement:
                 case Reg(dtype=dtype, lanes=lanes):
-                    lines.append(
-                        f"{indent}{_type(dtype, lanes)} {statement} = {self._value(statement)};"
-                    )
+                    declared = f"{_type(dtype, lanes)} {statement}"
+                    lines.append(f"{indent}{declared} = {self._value(statement)};")
                 case ir.Write(memory, index, value):
                     lines.append(f"{indent}{self._write(memory, index, value)};")
                 case ir.Assign(variable, value):

@@ -1,0 +1,1 @@
+"""Metal, Vulkan and Direct3D 12, through wgpu."""

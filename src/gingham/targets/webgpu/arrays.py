@@ -1,0 +1,109 @@
+"""A kernel's memory as WGSL arrays of cells: one element, four in a vector, or a word of bytes.
+
+An array that is too large for one binding has one for each page, behind the same functions.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gingham.graph.dtypes import boolean
+from gingham.loops.ir import Memory
+from gingham.targets.webgpu.scalars import Scalars
+
+QUAD = 4
+# The largest cell. A binding's size is a multiple of it.
+CELL_BYTES = 16
+
+
+class Access(NamedTuple):
+    is_write: bool
+    # Whether it is of four elements, from a multiple of four.
+    is_quad: bool
+
+
+class Array:
+    def __init__(self, memory: Memory, accesses: set[Access], scalars: Scalars) -> None:
+        self._memory, dtype = memory, memory.dtype
+        # Writing a part of a cell would race with the threads that write the rest.
+        splits_quads = Access(is_write=True, is_quad=False) in accesses
+        self._is_packed = dtype.size < 4 and memory.position is not None
+        self._element = "i32" if dtype is boolean else scalars.type(dtype)
+        if self._is_packed:
+            self._per_cell, self._cell = 4 // dtype.size, "u32"
+        elif dtype.size == 4 and not splits_quads and any(access.is_quad for access in accesses):
+            self._per_cell, self._cell = QUAD, f"vec4<{self._element}>"
+        else:
+            self._per_cell, self._cell = 1, self._element
+        self._is_written = any(access.is_write for access in accesses)
+        is_shared = splits_quads or self._per_cell != QUAD
+        self._is_atomic = self._is_packed and self._is_written and is_shared
+
+    def declarations(self, bindings: Iterator[int], pages: int, page_bytes: int) -> Iterator[str]:
+        memory, cell = self._memory, self._cell
+        stored = "atomic<u32>" if self._is_atomic else cell
+        if memory.position is None:
+            yield f"var<workgroup> {memory}_0: array<{cell}, {-(-memory.count // self._per_cell)}>;"
+        for page in range(pages if memory.position is not None else 0):
+            # One buffer may not be bound both for reading only and for writing, and arenas are.
+            variable = f"var<storage, read_write> {memory}_{page}: array<{stored}>"
+            yield f"@group(0) @binding({next(bindings)}) {variable};"
+        cells = page_bytes // (memory.dtype.size * self._per_cell)
+
+        def routine(head: str, action: str) -> str:
+            if pages == 1:
+                return f"fn {head} {{ {action.format(f'{memory}_0[at]')} }}"
+            cases = (
+                f"case {f'{page}u' if page else 'default'} "
+                f"{{ {action.format(f'{memory}_{page}[at % {cells}u]')} }}"
+                for page in range(pages)
+            )
+            return f"fn {head} {{ switch at / {cells}u {{ {' '.join(cases)} }} }}"
+
+        read = "return atomicLoad(&{});" if self._is_atomic else "return {};"
+        yield routine(f"read_{memory}(at: u32) -> {cell}", read)
+        if self._is_atomic:
+            action = "atomicAnd(&{0}, ~mask); atomicOr(&{0}, bits & mask);"
+            yield routine(f"patch_{memory}(at: u32, mask: u32, bits: u32)", action)
+        elif self._is_written:
+            yield routine(f"write_{memory}(at: u32, cell: {cell})", "{} = cell;")
+
+    def read(self, name: str, at: str, lanes: int, is_quad: bool) -> tuple[list[str], list[str]]:
+        """The statements that fetch cells, and each lane's value."""
+        memory, count = self._memory, self._per_cell
+        if is_quad and count == QUAD:
+            fetch = f"let {name} = read_{memory}({at} / {QUAD}u);"
+            return [fetch], [self._part(name, f"{lane}u") for lane in range(QUAD)]
+        places = [f"({at} + {lane}u)" if lane else at for lane in range(lanes)]
+        if count == 1:
+            return [], [self._loaded(f"read_{memory}({place})") for place in places]
+        cells = (f"read_{memory}({place} / {count}u)" for place in places)
+        return [], list(map(self._part, cells, (f"({place} % {count}u)" for place in places)))
+
+    def _part(self, cell: str, number: str) -> str:
+        if not self._is_packed:
+            return f"{cell}[{number}]"
+        dtype = self._memory.dtype
+        bits = 8 * dtype.size
+        if dtype.kind == "signed":
+            return f"i32({cell} << ({32 - bits}u - {number} * {bits}u)) >> {32 - bits}u"
+        return self._loaded(f"i32(({cell} >> ({number} * {bits}u)) & 255u)")
+
+    def _loaded(self, text: str) -> str:
+        return f"{text} != 0" if self._memory.dtype is boolean else text
+
+    def write(self, at: str, values: Sequence[str]) -> list[str]:
+        memory, count = self._memory, self._per_cell
+        places = [f"({at} + {lane}u)" if lane else at for lane in range(len(values))]
+        pairs, bits = zip(places, values, strict=True), 8 * memory.dtype.size
+        if self._is_atomic:
+            return [
+                f"{{ let shift = {place} % {count}u * {bits}u; patch_{memory}("
+                f"{place} / {count}u, {2**bits - 1}u << shift, u32({value}) << shift); }}"
+                for place, value in pairs
+            ]
+        if count == 1:
+            return [f"write_{memory}({place}, {self._cell}({value}));" for place, value in pairs]
+        cell = f"{self._cell}({', '.join(values)})"
+        if self._is_packed:
+            cell = " | ".join(f"((u32({v}) & 255u) << {n * bits}u)" for n, v in enumerate(values))
+        return [f"write_{memory}({at} / {QUAD}u, {cell});"]

@@ -1,0 +1,242 @@
+"""A WebGPU adapter. Memory is bound in pages, and a program is encoded anew for each run."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gingham.errors import GinghamError
+from gingham.graph.limits import Limits
+from gingham.loops.ir import Function
+from gingham.schedule.gpu.machine import describe_machine, power_below
+from gingham.schedule.positions import round_up
+from gingham.settings import Settings
+from gingham.targets.driver import BoundLaunch, Bytes
+from gingham.targets.gpu.arguments import ALIGNMENT, MOST_FLOPS, Dispatch, WordLayout, WordTable
+from gingham.targets.gpu.driver import MAX_SCALARS, SECTOR_LANES, GPUDriver, profile_of
+from gingham.targets.gpu.probing import Found
+from gingham.targets.webgpu.arrays import CELL_BYTES
+from gingham.targets.webgpu.device import MOST_STAGED_BYTES, Command, Range, open_device, pointer_to
+from gingham.targets.webgpu.printer import WORD_BYTES, Dialect, print_function, word_layout
+
+# Metal has 31 places for buffers, some of which wgpu takes.
+MOST_BINDINGS = 28
+# A shader counts elements in 32 bits.
+MOST_BYTES = 1 << 32
+LARGEST_BUFFER = 1 << 31
+# Where the adapter's memory is unknown, its driver's own refusal is the limit.
+UNKNOWN_CAPACITY = 1 << 38
+# The pool hands a program the same few blocks again and again.
+MOST_BIND_GROUPS = 8
+# Moving a byte takes as long as this many operations, on the slow GPUs that the watchdog meets.
+FLOPS_PER_BYTE = 8
+
+
+@dataclass(frozen=True)
+class DeviceKernel:
+    pipeline: Any
+    group_layout: Any
+    layout: WordLayout
+    # For each buffer.
+    pages: tuple[int, ...]
+    # Zero if its words are in a uniform buffer.
+    immediate_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Memory as buffers of `step` bytes, and a last one for the rest."""
+
+    buffers: tuple[Any, ...]
+    step: int
+
+    def ranges(self, start: int, stop: int, most: int) -> Iterator[Range]:
+        while start < stop:
+            number, offset = divmod(start, self.step)
+            size = min(stop - start, self.step - offset, most)
+            yield self.buffers[number], offset, size
+            start += size
+
+
+class WebGPUDriver(GPUDriver):
+    builds_together = False
+
+    def __init__(self, found: Found, settings: Settings) -> None:
+        device = self.device = open_device(**found.place, least_features=settings.least_features)
+        allowed, features = device.limits, device.features
+        self._buffer_bytes = power_below(min(allowed["max-buffer-size"], LARGEST_BUFFER))
+        page_bytes = power_below(
+            min(allowed["max-storage-buffer-binding-size"], self._buffer_bytes)
+        )
+        self._most_bindings = min(allowed["max-storage-buffers-per-shader-stage"], MOST_BINDINGS)
+        limits = Limits(
+            SECTOR_LANES,
+            # One is kept for the status of the program's checks.
+            self._most_bindings - 1,
+            ALIGNMENT,
+            MAX_SCALARS,
+            max_block_bytes=self._buffer_bytes,
+            page_bytes=page_bytes,
+            # Tests for NaN go by the bits.
+            has_float64={"shader-f64", "shader-int64"} <= features,
+            shares_host_memory=False,
+        )
+        profile = settings.gpu_profile or profile_of(f"{found.name} {device.info['vendor']}")
+        if profile == "cpu":
+            raise GinghamError("GINGHAM_GPU is 'cpu', which suits only OpenCL; unset it")
+        threads = min(
+            allowed["max-compute-invocations-per-workgroup"],
+            allowed["max-compute-workgroup-size-x"],
+        )
+        local_bytes = allowed["max-compute-workgroup-storage-size"]
+        machine = describe_machine(profile, threads, local_bytes, None, limits)
+        super().__init__(machine, found.memory_bytes or UNKNOWN_CAPACITY)
+        immediate_bytes = allowed["max-immediate-size"] * ("immediates" in features)
+        self.dialect = Dialect("shader-int64" in features, immediate_bytes, page_bytes)
+        self.identity = f"WebGPU {found.name} {found.driver}"
+
+    def source(self, function: Function) -> str:
+        return print_function(function, self.dialect)
+
+    def compile(self, sources: Sequence[str]) -> bytes:
+        """WebGPU has no binaries. The graphics driver keeps its own on disk."""
+        (source,) = sources
+        return source.encode()
+
+    def load(self, binary: bytes, number: int, function: Function) -> DeviceKernel:
+        self.require_own_process()
+        pages = tuple(function.pages.get(memory, 1) for memory in function.buffers)
+        if sum(pages) > self._most_bindings:
+            raise GinghamError(
+                f"a kernel's tensors need {sum(pages)} bindings of up to "
+                f"{self.dialect.page_bytes >> 20} MiB, and this adapter has {self._most_bindings}; "
+                "use a smaller batch, or choose another device from `gingham devices`"
+            )
+        layout = word_layout(function)
+        immediate_bytes = layout.count * WORD_BYTES * self.dialect.takes_immediately(layout)
+        pipeline, group_layout = self.device.create_pipeline(binary, sum(pages), immediate_bytes)
+        return DeviceKernel(pipeline, group_layout, layout, pages, immediate_bytes)
+
+    def link(self, launches: Sequence[BoundLaunch], regions: int) -> EncodedProgram:
+        return EncodedProgram(self, launches)
+
+    def _create(self, nbytes: int) -> Block:
+        if nbytes > MOST_BYTES:
+            raise MemoryError(f"WebGPU allows {MOST_BYTES >> 20:,} MiB in one piece")
+        size, step = round_up(max(nbytes, 1), ALIGNMENT), self._buffer_bytes
+        sizes = (min(size - start, step) for start in range(0, size, step))
+        return Block(tuple(map(self.device.create_buffer, sizes)), step)
+
+    def _destroy(self, handle: Block) -> None:
+        """A cached bind group would keep the memory."""
+        for buffer in handle.buffers:
+            buffer.destroy()
+
+    def fetch(self, memory: Any, start: int, stop: int) -> Callable[[], Bytes]:
+        self.require_own_process()
+        contents, end = np.empty(stop - start, np.uint8), 0
+        waiting: list[tuple[Callable[[Bytes], None], Bytes]] = []
+
+        def wait() -> Bytes:
+            self.require_own_process()
+            while waiting:
+                copy_to, target = waiting.pop()
+                copy_to(target)
+            return contents
+
+        for piece in memory.handle.ranges(start, stop, MOST_STAGED_BYTES):
+            # One piece is staged at a time.
+            wait()
+            waiting.append((self.device.start_read(piece), contents[end : end + piece[2]]))
+            end += piece[2]
+        return wait
+
+    def write(self, memory: Any, contents: Bytes) -> None:
+        self.require_own_process()
+        step = memory.handle.step
+        for number, buffer in enumerate(memory.handle.buffers):
+            self.device.write(buffer, contents[number * step : (number + 1) * step])
+
+    def _wait(self) -> None:
+        self.device.finish()
+
+
+class EncodedProgram:
+    def __init__(self, driver: WebGPUDriver, launches: Sequence[BoundLaunch]) -> None:
+        device = driver.device
+        self._driver, self._count = driver, len(launches)
+        most_tasks = device.limits["max-compute-workgroups-per-dimension"]
+        self._table = WordTable(launches, ALIGNMENT // WORD_BYTES, most_tasks)
+        self._uniforms = None
+        if not all(dispatch.launch.kernel.immediate_bytes for dispatch in self._table.dispatches):
+            self._uniforms = device.create_buffer(self._table.words.nbytes, is_uniform=True)
+        self.submissions: list[list[_Step]] = []
+        room = 0
+        for dispatch in self._table.dispatches:
+            launch = dispatch.launch
+            traffic = sum(address.nbytes for address in dispatch.addresses)
+            work = max(launch.flops, traffic * FLOPS_PER_BYTE) * dispatch.tasks // launch.tasks
+            if work >= room:
+                self.submissions.append([])
+                room = MOST_FLOPS
+            room -= work
+            self.submissions[-1].append(_Step(driver, dispatch, self._table, self._uniforms))
+
+    def run(self, regions: Sequence[Any], scalars: bytes, times: list[float] | None = None) -> None:
+        driver, device = self._driver, self._driver.device
+        driver.require_own_process()
+        self._table.fill(scalars)
+        blocks = [region.handle for region in regions]
+        # All that can fail comes before the first submission.
+        submissions = [[step.command(blocks) for step in steps] for steps in self.submissions]
+        if self._uniforms:
+            device.write(self._uniforms, self._table.words.view(np.uint8))
+        if times is None:
+            for commands in submissions:
+                device.run(commands)
+            return
+        device.finish()
+        times += [0.0] * self._count
+        every = (command for commands in submissions for command in commands)
+        for dispatch, command in zip(self._table.dispatches, every, strict=True):
+            start = time.perf_counter()
+            device.run([command])
+            device.finish()
+            times[dispatch.number] += time.perf_counter() - start
+
+
+class _Step:
+    """A dispatch, with its command for each set of blocks that it has met lately."""
+
+    def __init__(
+        self, driver: WebGPUDriver, dispatch: Dispatch, table: WordTable, uniforms: Any
+    ) -> None:
+        self._driver, self._dispatch, self._uniforms = driver, dispatch, uniforms
+        self._words = pointer_to(table.words[dispatch.first_word :])
+        self._own_blocks = operator.itemgetter(*(address.region for address in dispatch.addresses))
+        self._commands: dict[object, Command] = {}
+
+    def command(self, blocks: Sequence[Block]) -> Command:
+        key, commands = self._own_blocks(blocks), self._commands
+        if key not in commands:
+            if len(commands) == MOST_BIND_GROUPS:
+                del commands[next(iter(commands))]
+            kernel, tasks = self._dispatch.launch.kernel, self._dispatch.tasks
+            group = self._driver.device.create_bind_group(kernel.group_layout, self._ranges(blocks))
+            commands[key] = kernel.pipeline, group, self._words, kernel.immediate_bytes, tasks
+        return commands[key]
+
+    def _ranges(self, blocks: Sequence[Block]) -> Iterator[Range]:
+        dispatch, kernel = self._dispatch, self._dispatch.launch.kernel
+        for address in dispatch.addresses:
+            stop = address.offset + round_up(max(address.nbytes, 1), CELL_BYTES)
+            page_bytes = self._driver.dialect.page_bytes
+            yield from blocks[address.region].ranges(address.offset, stop, page_bytes)
+        if not kernel.immediate_bytes:
+            size = round_up(kernel.layout.count * WORD_BYTES, CELL_BYTES)
+            yield self._uniforms, dispatch.first_word * WORD_BYTES, size

@@ -1,0 +1,136 @@
+"""WGSL functions that a shader gets if it calls them.
+
+A pair is an int64 as its low and high words, for adapters that have no such type. `opaque` is a
+zero that the compiler cannot know: one that assumes there is no NaN would fold a plain bit test.
+"""
+
+import re
+
+_FLOATS = """
+fn is_nan_T(x: T) -> bool {
+  return ((bitcast<BITS>(x) ^ BITS(opaque)) & MAGNITUDE) > INFINITY;
+}
+fn min_T(a: T, b: T) -> T {
+  return select(select(min(a, b), b, is_nan_T(b)), a, is_nan_T(a));
+}
+fn max_T(a: T, b: T) -> T {
+  return select(select(max(a, b), b, is_nan_T(b)), a, is_nan_T(a));
+}
+"""
+
+# No function has a loop, since Mesa's lavapipe allows a shader only so many turns.
+_PAIRS = """
+fn pair_add(a: vec2u, b: vec2u) -> vec2u {
+  let low = a.x + b.x;
+  return vec2u(low, a.y + b.y + u32(low < a.x));
+}
+fn pair_sub(a: vec2u, b: vec2u) -> vec2u {
+  return vec2u(a.x - b.x, a.y - b.y - u32(a.x < b.x));
+}
+fn pair_neg(a: vec2u) -> vec2u {
+  return pair_sub(vec2u(), a);
+}
+fn pair_mul(a: vec2u, b: vec2u) -> vec2u {
+  let p = vec2u(a.x & 0xffffu, a.x >> 16u);
+  let q = vec2u(b.x & 0xffffu, b.x >> 16u);
+  let first = p.y * q.x + ((p.x * q.x) >> 16u);
+  let second = p.x * q.y + (first & 0xffffu);
+  let carry = p.y * q.y + (first >> 16u) + (second >> 16u);
+  return vec2u(a.x * b.x, carry + a.x * b.y + a.y * b.x);
+}
+fn pair_lt(a: vec2u, b: vec2u) -> bool {
+  return select((i32(a.y) < i32(b.y)), (a.x < b.x), a.y == b.y);
+}
+fn pair_le(a: vec2u, b: vec2u) -> bool {
+  return !pair_lt(b, a);
+}
+fn pair_eq(a: vec2u, b: vec2u) -> bool {
+  return all(a == b);
+}
+fn pair_ne(a: vec2u, b: vec2u) -> bool {
+  return any(a != b);
+}
+fn pair_min(a: vec2u, b: vec2u) -> vec2u {
+  return select(a, b, pair_lt(b, a));
+}
+fn pair_max(a: vec2u, b: vec2u) -> vec2u {
+  return select(a, b, pair_lt(a, b));
+}
+fn pair_shl(a: vec2u, by: vec2u) -> vec2u {
+  let n = by.x & 31u;
+  let near = vec2u(a.x << n, (a.y << n) | ((a.x >> 1u) >> (31u - n)));
+  return select(near, vec2u(0u, near.x), (by.x & 32u) != 0u);
+}
+fn pair_shr(a: vec2u, by: vec2u) -> vec2u {
+  let n = by.x & 31u;
+  let near = vec2u((a.x >> n) | ((a.y << 1u) << (31u - n)), u32(i32(a.y) >> n));
+  return select(near, vec2u(near.y, u32(i32(a.y) >> 31u)), (by.x & 32u) != 0u);
+}
+fn pair_signed(a: vec2u, sign: u32) -> vec2u {
+  return select(a, pair_neg(a), i32(sign) < 0);
+}
+fn divide_1(state: vec4u, b: vec2u) -> vec4u {
+  let moved = (state << vec4u(1u)) | vec4u(0u, state.xyz >> vec3u(31u));
+  let fits = select((moved.w >= b.y), (moved.z >= b.x), moved.w == b.y);
+  return select(moved, vec4u(moved.x | 1u, moved.y, pair_sub(moved.zw, b)), fits);
+}
+fn divide_4(state: vec4u, b: vec2u) -> vec4u {
+  return divide_1(divide_1(divide_1(divide_1(state, b), b), b), b);
+}
+fn divide_16(state: vec4u, b: vec2u) -> vec4u {
+  return divide_4(divide_4(divide_4(divide_4(state, b), b), b), b);
+}
+fn pair_udiv(a: vec2u, b: vec2u) -> vec2u {
+  if (a.y | b.y) == 0u {
+    return vec2u(a.x / b.x, 0u);
+  }
+  return divide_16(divide_16(divide_16(divide_16(vec4u(a, 0u, 0u), b), b), b), b).xy;
+}
+fn pair_div(a: vec2u, b: vec2u) -> vec2u {
+  return pair_signed(pair_udiv(pair_signed(a, a.y), pair_signed(b, b.y)), a.y ^ b.y);
+}
+fn pair_rem(a: vec2u, b: vec2u) -> vec2u {
+  return pair_sub(a, pair_mul(pair_div(a, b), b));
+}
+fn pair_from_int(x: i32) -> vec2u {
+  return vec2u(u32(x), u32(x >> 31u));
+}
+fn pair_from_float(x: f32) -> vec2u {
+  let whole = trunc(abs(x));
+  let high = floor(whole / 4294967296.0);
+  return pair_signed(vec2u(u32(whole - high * 4294967296.0), u32(high)), bitcast<u32>(x));
+}
+fn pair_to_float(a: vec2u) -> f32 {
+  let size = pair_signed(a, a.y);
+  let shift = 32u - countLeadingZeros(size.y);
+  let top = pair_shl(size, vec2u(32u - shift, 0u));
+  // The lowest bit stands for all that was dropped, so that the number is rounded once.
+  let value = f32(top.y | u32(top.x != 0u)) * bitcast<f32>((127u + shift) << 23u);
+  return select(value, -value, i32(a.y) < 0);
+}
+"""
+
+
+def _for_float(name: str, bits: str, magnitude: str, infinity: str) -> str:
+    words = {"T": name, "BITS": bits, "MAGNITUDE": magnitude, "INFINITY": infinity}
+    return re.sub("[A-Z]+", lambda word: words[word[0]], _FLOATS)
+
+
+_SOURCE = (
+    _for_float("f32", "u32", "0x7fffffffu", "0x7f800000u")
+    + _for_float("f64", "u64", "0x7ffffffffffffffflu", "0x7ff0000000000000lu")
+    + _PAIRS
+)
+_FUNCTIONS = {found[1]: found[0] for found in re.finditer(r"(?ms)^fn (\w+).*?^}$", _SOURCE)}
+
+
+def functions_for(text: str) -> list[str]:
+    """The source of those that `text` calls, and of those that they call."""
+    found: dict[str, str] = {}
+    waiting = [text]
+    while waiting:
+        for name in dict.fromkeys(re.findall(r"(\w+)\(", waiting.pop())):
+            if name in _FUNCTIONS and name not in found:
+                found[name] = _FUNCTIONS[name]
+                waiting.append(found[name])
+    return list(found.values())

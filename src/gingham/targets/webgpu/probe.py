@@ -1,0 +1,81 @@
+"""Lists the WebGPU adapters. Run as a program, it is the child process that asks the drivers."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psutil
+
+from gingham.targets.gpu.probing import Found, Kind, in_order, report, run_probe
+
+MODULE = "gingham.targets.webgpu.probe"
+# wgpu's name for each when it is asked for -> when it describes an adapter. The best come first.
+INTERFACES = {"Metal": "Metal", "Vulkan": "Vulkan", "DX12": "D3D12", "GL": "OpenGL"}
+_KINDS: dict[str, Kind] = {
+    "DiscreteGPU": "discrete",
+    "IntegratedGPU": "integrated",
+    "CPU": "software",
+}
+_UPDATE = "update your graphics driver"
+
+
+def find_devices() -> tuple[Found, ...]:
+    found, failure = run_probe(MODULE, *INTERFACES)
+    if failure:
+        # Each interface by itself, so that the broken one hides no other.
+        found = [device for interface in INTERFACES for device in _devices_of(interface)]
+    advice = "install your graphics driver; on Linux, its Vulkan part too"
+    return in_order(found or [Found("WebGPU", problem=f"no adapter was found; {advice}")])
+
+
+def _devices_of(interface: str) -> list[Found]:
+    found, failure = run_probe(MODULE, interface)
+    broken = Found(INTERFACES[interface], problem=f"its driver {failure}; {_UPDATE}")
+    return [*found, broken] if failure else found
+
+
+def adapters(interfaces: Sequence[str]) -> dict[str, list[Any]]:
+    import wgpu
+    from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+    # This keeps the other interfaces' drivers asleep, unless the process has used wgpu already.
+    with contextlib.suppress(RuntimeError):
+        set_instance_extras(backends=interfaces)
+    found = wgpu.gpu.enumerate_adapters_sync()
+    return {
+        name: [adapter for adapter in found if adapter.info["backend_type"] == INTERFACES[name]]
+        for name in interfaces
+    }
+
+
+def _ask_drivers(interfaces: Sequence[str]) -> Iterator[Found]:
+    try:
+        found = adapters(interfaces)
+    except (ImportError, OSError) as error:
+        advice = "install it with: python -m pip install wgpu"
+        yield Found("WebGPU", problem=f"wgpu cannot be loaded ({error}); {advice}")
+        return
+    for interface, listed in found.items():
+        for number, adapter in enumerate(listed):
+            yield _describe(adapter, {"interface": interface, "number": number})
+
+
+def _describe(adapter: Any, place: dict[str, Any]) -> Found:
+    info, problem = adapter.info, None
+    if adapter.limits["max-compute-invocations-per-workgroup"] == 0:
+        problem = f"it cannot run compute shaders; {_UPDATE}"
+    else:
+        try:
+            adapter.request_device_sync()
+        except RuntimeError as error:
+            problem = f"it cannot be opened ({error}); {_UPDATE}"
+    kind = _KINDS.get(info["adapter_type"], "unknown")
+    # WebGPU does not tell how much memory a card has.
+    memory = psutil.virtual_memory().total if kind in ("integrated", "software") else 0
+    driver = f"{info['backend_type']} {info['description']}".strip()
+    return Found(info["device"], kind, memory, driver, problem, place)
+
+
+if __name__ == "__main__":
+    report(_ask_drivers(sys.argv[1:]))

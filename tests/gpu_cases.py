@@ -1,0 +1,82 @@
+"""A small case for each GPU template, at awkward sizes. Run as a program, it is Oclgrind's."""
+
+import sys
+
+import torch
+import torch.nn.functional as F
+from gpu_shapes import GPUS, imitate
+from support import check, running_engine
+
+import gingham
+from gingham.graph.memory import MemoryPlan
+from gingham.runtime import pool, program
+
+
+def convolve(image, weight):
+    return F.max_pool2d(F.conv2d(image, weight, stride=(2, 1), padding=1).relu(), 2)
+
+
+def reduce(x):
+    return x.sum(), x.amax(0), x.sum(1), (x > 0).sum(0)
+
+
+def normalize(x):
+    return x.softmax(1), F.layer_norm(x, x.shape[1:])
+
+
+def cases():
+    """By name: a word of the label that it must launch, a function, and its inputs."""
+    rand, bytes_ = torch.randn, torch.randint(99, (7, 13), dtype=torch.uint8)
+    return {
+        "matmul": ("contract", F.linear, rand(37, 19), rand(70, 19), rand(70)),
+        "vector matmul": ("contract", torch.bmm, rand(2, 20, 12), rand(2, 12, 36)),
+        "split matmul": ("contract", torch.mm, rand(5, 1301), rand(1301, 9)),
+        "convolution": ("contract", convolve, rand(3, 5, 9, 7), rand(12, 5, 3, 3)),
+        "reduction": ("reduce", reduce, rand(67, 132)),
+        "split reduction": ("reduce", lambda x: x.sum(0), rand(9001, 3)),
+        "rows": ("rows", normalize, rand(5, 301)),
+        "map": ("map", lambda x, y: (x.t().contiguous() * 2, y + y, y > 9), rand(21, 35), bytes_),
+        "scatter": ("scatter", F.embedding, torch.randint(9, (45,)), rand(9, 12)),
+    }
+
+
+def check_case(device, name):
+    word, function, *inputs = cases()[name]
+    driver, labels = running_engine().driver, []
+    schedule = driver.schedule
+
+    def noting_labels(*arguments):
+        launches, status = schedule(*arguments)
+        labels.extend(launch.label.split()[0] for launch in launches)
+        return launches, status
+
+    driver.schedule = noting_labels
+    check(device, function, *inputs)
+    driver.schedule = schedule
+    assert word in labels, labels
+
+
+def give_each_buffer_its_exact_size():
+    """An overrun into a pooled block's slack, or into an arena's next tenant, would not show."""
+
+    def apart(temporaries, outputs, *_):
+        places = [(len(outputs) + number, 0) for number in range(len(temporaries))]
+        return MemoryPlan(places, [item.nbytes for item in temporaries])
+
+    engine = running_engine()
+    program.plan_memory, pool.SMALLEST_BLOCK, pool.STEPS_PER_DOUBLING = apart, 1, 1 << 40
+    engine.pool.arenas = lambda sizes: list(map(engine.driver.allocate, sizes))
+
+
+if __name__ == "__main__":
+    kind, fault, *names = sys.argv[1:]
+    torch.manual_seed(0)
+    device = gingham.device("opencl:0")
+    assert "Oclgrind" in running_engine().driver.identity
+    give_each_buffer_its_exact_size()
+    if kind in GPUS:
+        imitate(kind)
+    source = running_engine().driver.source
+    running_engine().driver.source = lambda function: source(function).replace(fault, "")
+    for name in names or cases():
+        check_case(device, name)
