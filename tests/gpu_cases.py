@@ -34,7 +34,7 @@ def cases():
         "convolution": ("contract", convolve, rand(3, 5, 9, 7), rand(12, 5, 3, 3)),
         "reduction": ("reduce", reduce, rand(67, 132)),
         "split reduction": ("reduce", lambda x: x.sum(0), rand(9001, 3)),
-        "rows": ("rows", normalize, rand(5, 301)),
+        "rows": ("rows", normalize, rand(19, 301)),
         "map": ("map", lambda x, y: (x.t().contiguous() * 2, y + y, y > 9), rand(21, 35), bytes_),
         "scatter": ("scatter", F.embedding, torch.randint(9, (45,)), rand(9, 12)),
     }

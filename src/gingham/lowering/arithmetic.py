@@ -189,7 +189,7 @@ def masked_fill(x: Value, mask: Value, filler: Operand) -> Value:
 @lowering("fill.Scalar fill.Tensor", strides=like_first, numbers_must_fit=True)
 def fill(x: Value, filler: Operand) -> Value:
     _require_single(filler)
-    return op.cast(op.expand(filler, x.shape), x.dtype)
+    return op.expand(apply(lambda element: element.cast(x.dtype), filler), x.shape)
 
 
 @lowering("zero", foreach="zero", strides=like_first)

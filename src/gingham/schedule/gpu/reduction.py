@@ -32,7 +32,7 @@ RADIX = 4
 
 @dataclass(frozen=True)
 class Teams:
-    """Vectors, and neighbouring threads, go along the last step axis or across the last row axis."""
+    """Vectors and neighbouring threads go along the last step axis, or across the last row one."""
 
     steps: tuple[Axis, ...]
     is_across: bool

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -47,14 +48,17 @@ Command = tuple[Any, Any, Any, int, int]
 
 
 class _LossWatch(logging.Handler):
-    """wgpu tells of a lost device only in its log, and aborts if that device is given work."""
+    """wgpu tells of a lost device only in words, and aborts if that device is given work."""
 
     def __init__(self) -> None:
         super().__init__(logging.ERROR)
         self.is_lost = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.is_lost |= "device lost" in record.getMessage().lower()
+        self.hear(record.getMessage())
+
+    def hear(self, message: str) -> None:
+        self.is_lost |= bool(re.search("device (is |was )?lost", message.lower()))
 
 
 @functools.cache
@@ -99,6 +103,7 @@ class Device:
         except wgpu.GPUOutOfMemoryError as error:
             raise MemoryError("the graphics driver has no more") from error
         except (wgpu.GPUError, RuntimeError) as error:
+            self._watch.hear(str(error))
             self._require_alive()
             raise GinghamError(
                 f"the graphics driver failed ({error}); update it, or choose another device from "
