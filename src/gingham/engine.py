@@ -107,6 +107,13 @@ def make_engine(device_id: str, settings: Settings) -> Any:
     return Engine(LLVMDriver(settings, import_torch().get_num_threads), settings)
 
 
+def opencl_queue(device_id: str) -> Any:
+    """For another library to use the device with that id."""
+    from gingham.targets.opencl.driver import open_queue
+
+    return open_queue(**find_gpus("opencl")[int(device_id.partition(":")[2])].place)
+
+
 def running_device() -> str | None:
     """The id of the engine device that this process has started."""
     return getattr(_device_module(), "device_id", None)

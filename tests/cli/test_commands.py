@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import gingham
 from gingham.bench.contest import Result
+from gingham.bench.rates import Rates
 from gingham.cli import app
 
 
@@ -40,6 +41,7 @@ def test_bench_checks_and_times_both_sides():
     assert result["speedup"] == result["eager"]["step_ms"] / result["timing"]["step_ms"]
     assert result["timing"]["threads"] == result["eager"]["threads"]
     assert result["timing"]["fallbacks"] == {}
+    assert result["timing"]["launches"] > 0 and result["eager"]["launches"] is None
 
 
 def test_wrong_numbers_have_no_time_and_fail_the_command(monkeypatch):
@@ -47,3 +49,10 @@ def test_wrong_numbers_have_no_time_and_fail_the_command(monkeypatch):
     monkeypatch.setattr("gingham.cli.bench.run_contest", lambda *_: wrong)
     done = invoke("bench", "mlp")
     assert done.exit_code == 1 and "WRONG: loss 0.5" in done.stdout
+
+
+def test_a_wrong_product_has_no_rate_and_fails_the_command(monkeypatch):
+    wrong = Rates("matmul", "mlp", "1x2x3", {"cpu": 12.0}, ["llvm:0"])
+    monkeypatch.setattr("gingham.cli.bench.measure_rates", lambda *_: [wrong])
+    done = invoke("bench", "MatMul", "--device", "llvm")
+    assert done.exit_code == 1 and done.stdout.split()[-3:] == ["1x2x3", "12.0", "WRONG"]

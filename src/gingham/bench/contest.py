@@ -1,25 +1,17 @@
 """Times a device and eager PyTorch in turns, since a machine's speed drifts."""
 
 import contextlib
-import json
 import math
 import statistics
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
-from gingham.errors import GinghamError
-from gingham.settings import CACHE_VARIABLE, environment_with
+from gingham.bench.children import EAGER, Ask, contender
 
 WORKLOAD_NAMES = ("mlp", "cnn-small", "cnn")
-EAGER = "cpu"
 ROUNDS = 8
 ROUND_SECONDS = 0.5
-
-Ask = Callable[[str], Any]
 
 
 @dataclass(frozen=True)
@@ -34,6 +26,12 @@ class Timing:
     peak_memory_bytes: int
     threads: int
     fallbacks: dict[str, int] = field(default_factory=dict)
+    # These are for each step, on the engine's devices.
+    launches: float | None = None
+    bytes_to_device: float | None = None
+    bytes_to_host: float | None = None
+    # The processor time that it takes to record a step and queue it on a GPU.
+    python_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,49 +48,34 @@ class Result:
     warm_first_step_s: float | None = None
     timing: Timing | None = None
     eager: Timing | None = None
+    # Stock PyTorch on the same GPU, where it reaches that.
+    native: Timing | None = None
 
 
-@contextlib.contextmanager
-def _contender(workload: str, device: str, cache: str) -> Iterator[Ask]:
-    command = [sys.executable, "-m", "gingham.bench.worker", workload, device]
-    environment = environment_with(**{CACHE_VARIABLE: cache})
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment, **pipes) as process:
-
-        def ask(request: str) -> Any:
-            assert process.stdin and process.stdout
-            with contextlib.suppress(BrokenPipeError):
-                print(request, file=process.stdin, flush=True)
-            if answer := process.stdout.readline():
-                return json.loads(answer)
-            raise GinghamError(f"{workload} on {device} stopped with status {process.wait()}")
-
-        yield ask
-
-
-def run_contest(workload: str, device: str) -> Result:
-    with (
-        tempfile.TemporaryDirectory(prefix="gingham-bench-") as cache,
-        _contender(workload, device, cache) as ours,
-    ):
+def run_contest(workload: str, device: str, native: str | None = None) -> Result:
+    with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="gingham-bench-"))
+        start = partial(contender, "worker", workload, cache=cache)
+        ours = stack.enter_context(start(device))
         cold = ours("step")
-        with _contender(workload, device, cache) as again:
+        with start(device) as again:
             warm, check = again("step"), again("check")
         errors = {name: e if math.isfinite(e) else None for name, e in check["errors"].items()}
         if not check["is_right"]:
             return Result(workload, device, False, errors)
-        with _contender(workload, EAGER, cache) as eager:
-            timing, stock = _take_turns([(ours, cold), (eager, eager("step"))])
-    speedup = stock.step_ms / timing.step_ms
-    return Result(workload, device, True, errors, speedup, warm, timing, stock)
+        peers = [stack.enter_context(start(peer)) for peer in (EAGER, native) if peer]
+        timings = _take_turns([(ours, cold), *((ask, ask("step")) for ask in peers)])
+    speedup = timings[1].step_ms / timings[0].step_ms
+    return Result(workload, device, True, errors, speedup, warm, *timings)
 
 
 def _take_turns(contenders: list[tuple[Ask, float]]) -> list[Timing]:
-    # The first round only warms up.
-    rounds = [[ask(f"steps {ROUND_SECONDS}") for ask, _ in contenders] for _ in range(1 + ROUNDS)]
+    for ask, _ in contenders:
+        ask(f"warm {ROUND_SECONDS}")
+    rounds = [[ask(f"steps {ROUND_SECONDS}") for ask, _ in contenders] for _ in range(ROUNDS)]
     timings = []
     for number, (ask, first_step) in enumerate(contenders):
-        times = [seconds * 1e3 for turns in rounds[1:] for seconds in turns[number]]
+        times = [seconds * 1e3 for turns in rounds for seconds in turns[number]]
         lower, median, upper = statistics.quantiles(times, n=4)
         timings.append(Timing(median, lower, upper, len(times), first_step, **ask("totals")))
     return timings

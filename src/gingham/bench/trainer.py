@@ -1,6 +1,7 @@
 """A workload's training step on one device, and the check of its numbers."""
 
 import itertools
+import time
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,8 @@ class Trainer:
         self._batches = itertools.cycle([workload.batch() for _ in range(BATCHES)])
         self.model = workload.model(dropout).to(device)
         self.optimizer = workload.optimizer(self.model.parameters())
+        # This thread's own time in each step, up to the point where it waits for the loss.
+        self.queueing_seconds: list[float] = []
 
     def backward(self) -> torch.Tensor:
         images, labels = next(self._batches)
@@ -36,8 +39,10 @@ class Trainer:
         return loss
 
     def step(self) -> float:
+        start = time.thread_time()
         loss = self.backward()
         self.optimizer.step()
+        self.queueing_seconds.append(time.thread_time() - start)
         value = loss.item()
         self._synchronize()
         return value

@@ -1,11 +1,7 @@
-"""One contender in a process of its own: `python -m gingham.bench.worker WORKLOAD DEVICE`.
+"""A contender that trains: `python -m gingham.bench.worker WORKLOAD DEVICE`."""
 
-It answers each request on its standard input with a line of JSON.
-"""
-
-import json
+import statistics
 import sys
-import time
 from dataclasses import asdict
 from typing import Any
 
@@ -13,24 +9,10 @@ import psutil
 import torch
 
 from gingham import engine
+from gingham.bench.children import serve, timed, times_for
 from gingham.bench.trainer import Trainer, compare_with_stock
 from gingham.bench.workloads import WORKLOADS
 from gingham.choice import choose, open_device
-
-LEAST_STEPS = 3
-
-
-def _timed(trainer: Trainer) -> float:
-    start = time.perf_counter()
-    trainer.step()
-    return time.perf_counter() - start
-
-
-def _steps_for(trainer: Trainer, seconds: float) -> list[float]:
-    times: list[float] = []
-    while sum(times) < seconds or len(times) < LEAST_STEPS:
-        times.append(_timed(trainer))
-    return times
 
 
 def _peak_memory() -> int:
@@ -42,27 +24,46 @@ def _peak_memory() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def main(name: str, device_id: str) -> None:
-    workload, device = WORKLOADS[name], open_device(choose(device_id))
-    trainer = Trainer(workload, device)
-    for line in sys.stdin:
-        answer: Any
-        match line.split():
+class Worker:
+    def __init__(self, name: str, device_id: str) -> None:
+        self._workload, self._chosen = WORKLOADS[name], choose(device_id)
+        self._device = open_device(self._chosen)
+        self._trainer = Trainer(self._workload, self._device)
+        self._when_warm = engine.stats()
+
+    def answer(self, request: list[str]) -> Any:
+        match request:
             case ["step"]:
-                answer = _timed(trainer)
+                return timed(self._trainer.step)
+            case ["warm", seconds]:
+                times_for(self._trainer.step, float(seconds))
+                self._trainer.queueing_seconds.clear()
+                self._when_warm = engine.stats()
+                return None
             case ["steps", seconds]:
-                answer = _steps_for(trainer, float(seconds))
+                return times_for(self._trainer.step, float(seconds))
             case ["check"]:
-                agreement = compare_with_stock(workload, device)
-                answer = {"errors": asdict(agreement), "is_right": agreement.is_right}
-            case _:
-                answer = {
-                    "peak_memory_bytes": _peak_memory(),
-                    "threads": torch.get_num_threads(),
-                    "fallbacks": engine.stats().fallbacks,
-                }
-        print(json.dumps(answer), flush=True)
+                agreement = compare_with_stock(self._workload, self._device)
+                return {"errors": asdict(agreement), "is_right": agreement.is_right}
+        return self._totals()
+
+    def _totals(self) -> dict[str, Any]:
+        stats, queueing = engine.stats(), self._trainer.queueing_seconds
+        totals = {
+            "peak_memory_bytes": _peak_memory(),
+            "threads": torch.get_num_threads(),
+            "fallbacks": stats.fallbacks,
+        }
+        if self._chosen.runner == "engine":
+            for name in ("launches", "bytes_to_device", "bytes_to_host"):
+                totals[name] = (getattr(stats, name) - getattr(self._when_warm, name)) / len(
+                    queueing
+                )
+        if self._chosen.runner == "engine" and self._chosen.kind != "cpu":
+            # Windows counts a thread's time in ticks of 16 ms, which only a mean evens out.
+            totals["python_ms"] = statistics.mean(queueing) * 1e3
+        return totals
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(Worker(*sys.argv[1:]).answer)

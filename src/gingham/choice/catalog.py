@@ -61,6 +61,15 @@ def first_id_of(device: DeviceInfo, listed: Sequence[DeviceInfo]) -> str | None:
     return twins[0].id if len(ways) == len(twins) and twins[0] is not device else None
 
 
+def native_twin(device: DeviceInfo) -> str | None:
+    """The id by which stock PyTorch reaches the same GPU as this device of the engine's."""
+    if device.runner == "native" or device.kind in ("cpu", "software"):
+        return None
+    listed = {other.id: other for other in devices()}
+    first = listed[listed[device.id].same_as or device.id]
+    return first.id if first.runner == "native" else None
+
+
 def _model(device: DeviceInfo) -> str:
     """The name without what drivers add to it, such as "(RADV NAVI22)" or "/PCIe/SSE2"."""
     return re.sub(r"\(.*?\)|/.*|\bmesa\b|compute engine|\W", "", device.name.lower())

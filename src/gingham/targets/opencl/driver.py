@@ -39,7 +39,7 @@ _DOUBLES = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n"
 
 
 @functools.cache
-def _open(platform: int, device: int, vendors: str | None = None) -> Any:
+def open_queue(platform: int, device: int, vendors: str | None = None) -> Any:
     with only_opencl_vendors(vendors):
         chosen = cl.get_platforms()[platform].get_devices()[device]
     return cl.CommandQueue(cl.Context([chosen]))
@@ -68,7 +68,7 @@ class OpenCLDriver(GPUDriver):
 
     def __init__(self, found: Found, settings: Settings) -> None:
         with _explained():
-            self.queue = _open(**found.place)
+            self.queue = open_queue(**found.place)
         device = self._device = self.queue.device
         profile = profile_of(f"{device.name} {device.vendor}")
         if device.type & cl.device_type.CPU and profile != "emulated":

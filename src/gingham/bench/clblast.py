@@ -1,0 +1,66 @@
+"""CLBlast, the usual matrix library for OpenCL, as a peer."""
+
+import ctypes
+import ctypes.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gingham import engine
+from gingham.bench.products import Matmul, Product
+from gingham.errors import GinghamError
+
+NAME = "CLBlast"
+_ROW_MAJOR, _NOT_TRANSPOSED, _CROSS_CORRELATION = 101, 111, 151
+
+Floats = NDArray[np.float32]
+
+
+def library_path() -> str | None:
+    return ctypes.util.find_library("clblast")
+
+
+def has(product: Product) -> bool:
+    return isinstance(product, Matmul) or (product.computes == "forward" and product.groups == 1)
+
+
+def prepare(
+    product: Product, operands: Sequence[Floats], device_id: str
+) -> tuple[Callable[[], None], Callable[[], Floats]]:
+    """A call that computes the product and waits for it, and one that fetches the result."""
+    import pyopencl as cl
+
+    queue = engine.opencl_queue(device_id)
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    result = np.zeros_like(operands[2])
+    buffers = [cl.Buffer(queue.context, flags, hostbuf=x) for x in (*operands[:2], result)]
+    routine, arguments = _call(product, [ctypes.c_void_p(buffer.int_ptr) for buffer in buffers])
+
+    def run() -> None:
+        if status := routine(*arguments, ctypes.byref(ctypes.c_void_p(queue.int_ptr)), None):
+            raise GinghamError(f"{NAME} failed with status {status}")
+        queue.finish()
+
+    def fetch() -> Floats:
+        cl.enqueue_copy(queue, result, buffers[2])
+        return result
+
+    return run, fetch
+
+
+def _call(product: Product, buffers: Sequence[Any]) -> tuple[Any, list[Any]]:
+    library, size = ctypes.CDLL(library_path()), ctypes.c_size_t
+    left, right, result = ((buffer, size(0)) for buffer in buffers)
+    if isinstance(product, Matmul):
+        rows, columns, depth = map(size, (product.rows, product.columns, product.depth))
+        return library.CLBlastSgemm, [
+            *(_ROW_MAJOR, _NOT_TRANSPOSED, _NOT_TRANSPOSED, rows, columns, depth),
+            *(ctypes.c_float(1), *left, depth, *right, columns),
+            *(ctypes.c_float(0), *result, columns),
+        ]
+    dilation = 1
+    pairs = (product.side, product.window, product.padding, product.stride, dilation)
+    sizes = (product.channels, *(n for n in pairs for _ in "hw"), product.filters, product.batch)
+    return library.CLBlastSconvgemm, [_CROSS_CORRELATION, *map(size, sizes), *left, *right, *result]

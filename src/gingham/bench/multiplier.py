@@ -1,0 +1,85 @@
+"""A contender that computes products: `python -m gingham.bench.multiplier WORKLOAD DEVICE`."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
+
+from gingham.bench import clblast
+from gingham.bench.children import serve, times_for
+from gingham.bench.products import PRODUCTS, Matmul, Product
+from gingham.bench.trainer import TOLERANCE
+from gingham.choice import choose, open_device
+
+
+def compute(product: Product, operands: Sequence[Tensor]) -> Tensor:
+    left, right, gradient = operands
+    if isinstance(product, Matmul):
+        return left @ right
+    options = (product.stride, product.padding, 1, product.groups)
+    found: Tensor
+    if product.computes == "forward":
+        found = F.conv2d(left, right, None, *options)
+    elif product.computes == "input gradient":
+        found = conv2d_input(left.shape, right, gradient, *options)
+    else:
+        found = conv2d_weight(left, right.shape, gradient, *options)
+    return found
+
+
+def _prepare(
+    product: Product, operands: Sequence[Tensor], device_id: str
+) -> tuple[Callable[[], None], Callable[[], Tensor]]:
+    device = open_device(choose(device_id))
+    moved, synchronize = (
+        [x.to(device) for x in operands],
+        torch.get_device_module(device).synchronize,
+    )
+    # The engine computes only what is kept.
+    kept: list[Tensor] = []
+
+    def run() -> None:
+        kept[:] = [compute(product, moved)]
+        synchronize()
+
+    return run, lambda: kept[0].cpu()
+
+
+class Multiplier:
+    """`contender` is a device's id, with `CLBlast@` before it for that library."""
+
+    def __init__(self, workload: str, contender: str) -> None:
+        self._products = PRODUCTS[workload]
+        self._library, _, self._device_id = contender.rpartition("@")
+        # Portable kernels have no tensor cores, and TF32 would fail the check.
+        torch.backends.cudnn.allow_tf32 = False
+
+    def answer(self, request: list[str]) -> Any:
+        verb, number = request
+        if verb == "check":
+            return self.check(self._products[int(number)])
+        return times_for(self._run, float(number))
+
+    def check(self, product: Product) -> bool | None:
+        """Whether the result is right, or None if the contender lacks this product."""
+        torch.manual_seed(0)
+        operands = [torch.randn(shape) for shape in product.shapes]
+        fetch: Callable[[], Any]
+        if not self._library:
+            self._run, fetch = _prepare(product, operands, self._device_id)
+        elif clblast.has(product):
+            arrays = [x.numpy() for x in operands]
+            self._run, fetch = clblast.prepare(product, arrays, self._device_id)
+        else:
+            return None
+        self._run()
+        found, wanted = torch.as_tensor(fetch()), compute(product, operands)
+        return bool((found - wanted).abs().max() <= TOLERANCE * wanted.abs().max())
+
+
+if __name__ == "__main__":
+    serve(Multiplier(*sys.argv[1:]).answer)
