@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import moved, significant_strides
+from support import moved, running_engine, significant_strides
 
 import gingham
 
@@ -153,4 +153,7 @@ def test_random_program(device, seed):
         for ours, theirs in zip(found, wanted, strict=True):
             torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=0)
             assert significant_strides(ours) == significant_strides(theirs)
-    assert gingham.stats().launches > 0
+    is_all_on_host = not running_engine().driver.limits.has_float64 and any(
+        x.dtype is torch.float64 for x in wanted
+    )
+    assert gingham.stats().launches > 0 or is_all_on_host

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check
+from support import check, running_engine
 
 import gingham
 from gingham.pytorch.payload import payload_of
@@ -42,7 +42,8 @@ def test_an_update_is_the_epilogue_of_its_gradient_and_is_in_place(device):
 
     step()
     memory = payload_of(layer.weight).allocation
-    assert launches_of(step) == 1
+    # The old and new weight and moments, the gradient and its factors pass WebGPU's eight.
+    assert launches_of(step) == (1 if running_engine().driver.limits.max_buffers > 8 else 2)
     assert payload_of(layer.weight).allocation is memory
 
 

@@ -44,6 +44,14 @@ def test_a_write_of_narrow_elements_leaves_their_neighbours(any_features, dtype)
     check(any_features, function, *torch.randint(-200, 200, (2, 333)).to(dtype).clone().unbind())
 
 
+def test_long_rows_are_summed_in_subgroups_where_the_adapter_has_them(any_features):
+    driver, sources = running_engine().driver, []
+    source = driver.source
+    driver.source = lambda function: sources.append(source(function)) or sources[-1]
+    check(any_features, lambda x: (F.layer_norm(x, (4099,)), x.sum()), torch.randn(1, 4099))
+    assert ("subgroupAdd" in "".join(sources)) == ("subgroup" in driver.device.features)
+
+
 @pytest.fixture
 def small_pages(gpu, restart):
     """Pages of 4 KiB in buffers of 8 KiB, with WebGPU's eight bindings."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -130,6 +130,18 @@ class Kernel:
 
 def points(axes: Iterable[Axis]) -> Index:
     return ix.product(axis.extent for axis in axes)
+
+
+def dense_address(axes: Sequence[Axis]) -> Index:
+    """Where a point lies among all the points of `axes`, the last of which changes fastest."""
+    strides = ix.dense_strides(tuple(axis.extent for axis in axes))
+    return ix.dot((axis.index for axis in axes), strides)
+
+
+def dense_copy(load: Expr, axes: tuple[Axis, ...]) -> tuple[Kernel, Expr]:
+    """A kernel that copies what `load` reads in the order of `axes`, and the load of that copy."""
+    copy, address = Buffer(load.dtype, points(axes)), (dense_address(axes),)
+    return Kernel(axes, None, (Store(copy, address, load),)), ex.load(copy, address, copy.dtype)
 
 
 def axes_in(indices: Iterable[Index]) -> frozenset[Axis]:

@@ -256,6 +256,10 @@ class Builder:
     def barrier(self) -> None:
         self._blocks[-1].append(ir.Barrier())
 
+    def group_sum(self, value: Reg) -> Reg:
+        """Like a barrier, every thread must reach it."""
+        return self._emit_here("group_sum", value.dtype, 1, (value,), None)
+
     def variable(self, initial: Reg) -> Variable:
         variable = Variable(len(self.function.variables), initial.dtype, initial.lanes)
         self.function.variables.append(variable)

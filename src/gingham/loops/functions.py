@@ -69,7 +69,8 @@ def exp(x: Expr) -> Expr:
     x = select(vanishes, 0, ex.minimum(x, 89))
     exponent = _fma(x, math.log2(math.e), _ROUNDER).bitcast(int32) - _ROUNDER_BITS
     twos = exponent.cast(float32)
-    rest = _fma(twos, -_LN2_LOW, _fma(twos, -_LN2_HIGH, x))
+    # The select keeps a fast-math compiler from adding the two parts of ln 2 together.
+    rest = _fma(twos, -_LN2_LOW, select(vanishes, 0, _fma(twos, -_LN2_HIGH, x)))
     # Scaling in two steps reaches both infinity and the subnormal numbers.
     half = exponent >> 1
     result = (_small_expm1(rest) + 1) * _power_of_two(half) * _power_of_two(exponent - half)

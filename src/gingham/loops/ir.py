@@ -14,6 +14,7 @@ threads. A register is a scalar, or a vector of `lanes`.
 | splat, vector | one scalar, or one for each lane | |
 | extract | a vector | the lane |
 | shuffle | two vectors | the lanes to take from their concatenation |
+| group_sum | a float32 scalar from each of a task's threads | |
 | load | the first element's index | a `Memory` |
 | read | | a `Variable` |
 

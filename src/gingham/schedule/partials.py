@@ -1,9 +1,8 @@
 """Split a reduction in two kernels, so that several tasks can share one output without atomics."""
 
 from gingham.graph import expr as ex
-from gingham.graph import index as ix
 from gingham.graph.index import Axis, Index
-from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, points
+from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, dense_address, points
 
 
 def split_off_epilogue(kernel: Kernel, parts: Index) -> tuple[Axis, Store, Kernel]:
@@ -13,8 +12,7 @@ def split_off_epilogue(kernel: Kernel, parts: Index) -> tuple[Axis, Store, Kerne
     part = Axis("part", parts)
     axes = kernel.axes if parts == 1 else (part, *kernel.axes)
     partials = Buffer(total.dtype, points(axes))
-    strides = ix.dense_strides(tuple(axis.extent for axis in axes))
-    address = (ix.dot((axis.index for axis in axes), strides),)
+    address = (dense_address(axes),)
     partial = ex.load(partials, address, total.dtype)
     if parts == 1:
         finish = Kernel(kernel.axes, None, kernel.stores).rewritten(

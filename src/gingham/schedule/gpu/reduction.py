@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
-from gingham.graph.dtypes import DType
+from gingham.graph.dtypes import DType, float32
 from gingham.graph.index import Axis
 from gingham.graph.kernel import Kernel, points
 from gingham.graph.values import identity_of
@@ -90,7 +90,7 @@ class _Emitter:
     """If the teams share rows out, the first of the rows' axes runs over the parts."""
 
     def __init__(self, rows: Rows, teams: Teams, indices: DType, machine: Machine) -> None:
-        self._rows, self._teams = rows, teams
+        self._rows, self._teams, self._has_subgroups = rows, teams, machine.has_subgroups
         self._along = rows.axes[-1] if teams.is_across else teams.steps[-1]
         self._row_lanes, self._step_lanes = (teams.lanes, 1)[:: 1 if teams.is_across else -1]
         self._count = points(grid.in_vectors(rows.axes, self._row_lanes))
@@ -159,6 +159,10 @@ class _Emitter:
         builder, lanes, active = self._builder, value.lanes, self._teams.size
         if active == 1:
             return value
+        # Nothing says which threads share a subgroup, so the team must be the whole group.
+        is_whole = self._per_group == 1 and lanes == 1
+        if self._has_subgroups and is_whole and op == "add" and value.dtype is float32:
+            return builder.group_sum(value)
         memory = builder.local(value.dtype, builder.function.threads * lanes)
         apart = lanes * (self._per_group if self._teams.is_across else 1)
         own = builder.mul(builder.thread(), lanes)

@@ -13,7 +13,7 @@ from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index
-from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, points
+from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, dense_address, points
 from gingham.graph.limits import Limits
 
 MOST_FOLDS = 4
@@ -91,8 +91,7 @@ class Rows:
             return None
         if reduction and (reduction.is_contraction or points(kernel.axes) != points(self.axes)):
             return None
-        own = self.axes + self.steps
-        flat = ix.dot((a.index for a in own), ix.dense_strides(tuple(a.extent for a in own)))
+        flat = dense_address(self.axes + self.steps)
         position = ix.unflatten(flat, tuple(axis.extent for axis in kernel.all_axes))
         mapping = dict(zip(kernel.all_axes, position, strict=True))
         per_row = [mapping[axis] for axis in kernel.axes] if reduction else []

@@ -17,7 +17,7 @@ from gingham.targets.driver import Bytes
 from gingham.targets.webgpu.printer import ENTRY
 from gingham.targets.webgpu.probe import adapters
 
-USEFUL_FEATURES = frozenset({"shader-int64", "shader-f64", "immediates"})
+USEFUL_FEATURES = frozenset({"shader-int64", "shader-f64", "immediates", "subgroup"})
 # What WebGPU promises of every adapter.
 DEFAULT_LIMITS = {
     "max-buffer-size": 256 << 20,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,7 @@ class WebGPUDriver(GPUDriver):
         )
         local_bytes = allowed["max-compute-workgroup-storage-size"]
         machine = describe_machine(profile, threads, local_bytes, None, limits)
+        machine = replace(machine, has_subgroups="subgroup" in features)
         super().__init__(machine, found.memory_bytes or UNKNOWN_CAPACITY)
         immediate_bytes = allowed["max-immediate-size"] * ("immediates" in features)
         self.dialect = Dialect("shader-int64" in features, immediate_bytes, page_bytes)

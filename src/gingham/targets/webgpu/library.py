@@ -110,6 +110,22 @@ fn pair_to_float(a: vec2u) -> f32 {
 }
 """
 
+# A subgroup has four threads or more, and a group 256 or fewer.
+SUBGROUP_MEMORY = "var<workgroup> subgroup_sums: array<f32, 64>;"
+# The entry point's parameters that `group_sum` needs.
+SUBGROUP_BUILTINS = ("subgroup_invocation_id", "subgroup_id", "num_subgroups")
+_GROUP_SUM = """
+fn group_sum(value: f32, lane: u32, subgroup: u32, count: u32) -> f32 {
+  let part = subgroupAdd(value);
+  workgroupBarrier();
+  if lane == 0u { subgroup_sums[subgroup] = part; }
+  workgroupBarrier();
+  var total = 0.0;
+  for (var n = 0u; n < count; n++) { total += subgroup_sums[n]; }
+  return total;
+}
+"""
+
 
 def _for_float(name: str, bits: str, magnitude: str, infinity: str) -> str:
     words = {"T": name, "BITS": bits, "MAGNITUDE": magnitude, "INFINITY": infinity}
@@ -120,6 +136,7 @@ _SOURCE = (
     _for_float("f32", "u32", "0x7fffffffu", "0x7f800000u")
     + _for_float("f64", "u64", "0x7ffffffffffffffflu", "0x7ff0000000000000lu")
     + _PAIRS
+    + _GROUP_SUM
 )
 _FUNCTIONS = {found[1]: found[0] for found in re.finditer(r"(?ms)^fn (\w+).*?^}$", _SOURCE)}
 

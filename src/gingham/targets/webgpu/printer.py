@@ -10,7 +10,7 @@ from gingham.loops.alignment import aligned_indices
 from gingham.loops.ir import Memory, Reg
 from gingham.targets.gpu.arguments import WordLayout
 from gingham.targets.webgpu.arrays import QUAD, Access, Array
-from gingham.targets.webgpu.library import functions_for
+from gingham.targets.webgpu.library import SUBGROUP_BUILTINS, SUBGROUP_MEMORY, functions_for
 from gingham.targets.webgpu.scalars import Scalars
 
 ENTRY = "main"
@@ -47,6 +47,7 @@ class _Printer:
         # Constants are named, since WGSL refuses arithmetic on literals that overflows.
         self._constants: dict[str, str] = {}
         self._lines: list[str] = []
+        self._uses_subgroups = False
         accesses: defaultdict[Memory, set[Access]] = defaultdict(set)
         for statement in ir.statements(function.body):
             match statement:
@@ -61,7 +62,8 @@ class _Printer:
         return lanes == QUAD and self._multiples[index] % QUAD == 0
 
     def text(self) -> str:
-        function, bindings, head = self._function, itertools.count(), []
+        function, bindings = self._function, itertools.count()
+        head: list[str] = []
         for memory, array in self._arrays.items():
             pages = function.pages.get(memory, 1)
             head += array.declarations(bindings, pages, self._dialect.page_bytes)
@@ -72,6 +74,11 @@ class _Printer:
         main = [
             f"@compute @workgroup_size({function.threads})",
             f"fn {ENTRY}(@builtin(workgroup_id) group: vec3u,",
+            *(
+                f"        @builtin({n}) {n}: u32,"
+                for n in SUBGROUP_BUILTINS
+                if self._uses_subgroups
+            ),
             "        @builtin(local_invocation_index) thread: u32) {",
             # Grids have one row. The factor hides that the high bits are zero.
             "  opaque = group.y * 0x9e3779b9u;",
@@ -88,6 +95,7 @@ class _Printer:
             f"struct Words {{ {' '.join(f'w{n}: u32,' for n in range(self._layout.count))} }}",
             f"{space} words: Words;",
             "var<private> opaque: u32;",
+            *[SUBGROUP_MEMORY] * self._uses_subgroups,
         ]
         return "\n".join([*head, *functions_for("\n".join(self._lines)), *main])
 
@@ -161,6 +169,9 @@ class _Printer:
                 return scalars.from_words([f"words.w{first + n}" for n in range(count)], reg.dtype)
             case "cast":
                 return scalars.cast(args[0], reg.args[0].dtype, reg.dtype)
+            case "group_sum":
+                self._uses_subgroups = True
+                return f"group_sum({args[0]}, {', '.join(SUBGROUP_BUILTINS)})"
             case "bitcast":
                 return f"bitcast<{scalars.type(reg.dtype)}>({args[0]})"
         return scalars.apply(reg.op, reg.args, args)

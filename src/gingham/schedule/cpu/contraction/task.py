@@ -2,7 +2,7 @@
 
 from gingham.graph import index as ix
 from gingham.graph.index import Axis, Index
-from gingham.graph.kernel import Kernel, points
+from gingham.graph.kernel import Kernel, dense_address, points
 from gingham.loops.builder import Builder
 from gingham.loops.ir import Reg
 from gingham.loops.point import Point
@@ -34,10 +34,8 @@ class Task:
         self.position = unflatten(builder, builder.task(), grid)
 
         here = Point(builder, self.position)
-        needs = [*outer, column_blocks]
-        strides = ix.dense_strides(tuple(axis.extent for axis in needs))
         # Equal for tasks that pack the same thing.
-        self.packing = here.index(ix.dot((axis.index for axis in needs), strides))
+        self.packing = here.index(dense_address([*outer, column_blocks]))
         row_block = here.index(bands.index * within.extent + within.index)
         self.rows = block_span(builder, row_block, tiling.block_rows, row.extent)
         self.columns = block_span(

@@ -4,21 +4,23 @@ A group is one thread with a tile of wide vectors. It reads the first factor in 
 second from panels that are packed beforehand unless its columns are contiguous already.
 """
 
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis
-from gingham.graph.kernel import Buffer, Kernel, Store, points
-from gingham.loops.builder import Builder
-from gingham.loops.ir import Launch
+from gingham.graph.kernel import Kernel, dense_copy, points
+from gingham.loops.builder import Builder, Int
+from gingham.loops.ir import Launch, Memory
 from gingham.loops.point import Point
 from gingham.schedule.gpu.contraction.depth import part_length
 from gingham.schedule.gpu.machine import Machine, Tile, power_above
 from gingham.schedule.gpu.narrowing import index_dtype
 from gingham.schedule.partials import split_off_epilogue
-from gingham.schedule.positions import round_up, unflatten
+from gingham.schedule.positions import Position, unflatten
 from gingham.schedule.spans import Segments, block_span, sweep
 
 LEAST_SIDE = 4
@@ -40,9 +42,8 @@ class DirectProduct:
         self._rows = [axis for axis in outer if axis not in shared]
         self._lanes = min(machine.lanes, power_above(ix.hint(self._column.extent)))
         # Processors with 16 lanes have 32 registers; the others may have only 16.
-        self._accumulators = (
-            (24 if machine.lanes == 16 else 12) * 4 // max(self._first.dtype.size, 4)
-        )
+        registers = 24 if machine.lanes == 16 else 12
+        self._accumulators = registers * 4 // max(self._first.dtype.size, 4)
         outputs, steps = points(kernel.axes), points(self._steps)
         tasks = ix.hint(outputs) // (self._accumulators * self._lanes) + 1
         is_deep = ix.hint(steps) > max(ix.hint(outputs), CACHED_STEPS)
@@ -57,12 +58,7 @@ class DirectProduct:
 
         def cost(tile: Tile) -> float:
             vectors = tile.columns // self._lanes
-            count = (
-                round_up(rows, tile.rows)
-                / tile.rows
-                * round_up(columns, tile.columns)
-                / tile.columns
-            )
+            count = -(-rows // tile.rows) * -(-columns // tile.columns)
             return count * (tile.rows * vectors + (tile.rows + vectors) / 2)
 
         widths = [n for n in (4, 3, 2, 1) if n == 1 or n * self._lanes <= columns]
@@ -71,17 +67,12 @@ class DirectProduct:
 
     def schedule(self, tile: Tile) -> list[Launch | Kernel]:
         column, row = self._column, Axis("row", points(self._rows))
-        panel, lane = (
-            Axis("panel", ix.ceil_div(column.extent, tile.columns)),
-            Axis("lane", tile.columns),
-        )
+        panel = Axis("panel", ix.ceil_div(column.extent, tile.columns))
+        lane = Axis("lane", tile.columns)
         # The last panel overlaps the one before it, instead of running past the end.
         left = ix.minimum(panel.index * tile.columns, ix.maximum(column.extent - tile.columns, 0))
-        at = (
-            left + lane.index
-            if column.extent >= tile.columns
-            else ix.clamp(lane.index, column.extent)
-        )
+        is_wide = column.extent >= tile.columns
+        at = left + lane.index if is_wide else ix.clamp(lane.index, column.extent)
         before, second = self._panels(ex.substitute(self._second, {column: at}), panel, lane)
 
         segments = Segments(self._steps, self._steps[-1], self._part or CACHED_STEPS, 1)
@@ -92,63 +83,72 @@ class DirectProduct:
             kernel, after = replace(kernel, stores=(store,)), [finish]
         builder = Builder(index_dtype(kernel))
         places = ix.unflatten(row.index, tuple(axis.extent for axis in self._rows))
-        kernel = kernel.with_axes(dict(zip(self._rows, places, strict=True)))
+        stores = kernel.with_axes(dict(zip(self._rows, places, strict=True))).stores
         down = Axis("down", ix.ceil_div(row.extent, tile.rows))
         tasks = [part, *self._batch, panel, down]
         position = unflatten(builder, builder.task(), tasks)
         top, last = builder.mul(position[down], tile.rows), builder.size(row.extent - 1)
         rows = [builder.op("min", builder.add(top, n), last) for n in range(tile.rows)]
-
-        zero = builder.const(0, second.dtype, self._lanes)
-        lanes = range(0, tile.columns, self._lanes)
-        totals = [builder.variable(zero) for _ in rows for _ in lanes]
-        span = share and block_span(builder, position[part], share, segments.count)
         starts = [position | unflatten(builder, at_row, self._rows) for at_row in rows]
+        span = share and block_span(builder, position[part], share, segments.count)
         bounds = (span.start, span.stop) if span else (0, builder.size(segments.count))
-        for segment in builder.loop(*bounds):
-            outer, run = segments.open(builder, segment)
-            for step in builder.loop(run.start, run.stop):
-                here = outer | {segments.inner: step}
-                points_ = (
-                    Point(builder, position | here | {lane: n}, lane, self._lanes) for n in lanes
-                )
-                columns = [point.values([second])[0] for point in points_]
-                slots = iter(totals)
-                for start in starts:
-                    (factor,) = Point(builder, start | here).values([self._first])
-                    for vector, total in zip(columns, slots, strict=False):
-                        builder.assign(
-                            total, builder.op("fma", factor, vector, builder.read(total))
-                        )
-        memory = builder.local(second.dtype, tile.rows * tile.columns)
-        for number, total in enumerate(totals):
-            builder.write(memory, number * self._lanes, builder.read(total))
+        steps = _each_step(builder, segments, *bounds)
+        totals = self._multiply(builder, starts, steps, second, lane)
 
         origin = Point(builder, position).index(left)
         own = block_span(builder, position[panel], tile.columns, column.extent)
         if column.extent % self._lanes != 0:
             own = replace(own, extent=None)
-        for at_row in builder.loop(
-            top, builder.op("min", builder.add(top, tile.rows), builder.size(row.extent))
-        ):
+        bottom = builder.op("min", builder.add(top, tile.rows), builder.size(row.extent))
+        for at_row in builder.loop(top, bottom):
             line = builder.sub(builder.mul(builder.sub(at_row, top), tile.columns), origin)
             for at_column, width in sweep(builder, own, self._lanes):
-                found = builder.load(memory, builder.add(line, at_column), width)
+                found = builder.load(totals, builder.add(line, at_column), width)
                 point = Point(builder, position | {row: at_row, column: at_column}, column, width)
-                point.store(kernel.stores, found)
+                point.store(stores, found)
         sizes = (points(self._batch) * row.extent, points(self._steps), column.extent)
-        label = f"contract {'x'.join(str(ix.hint(size)) for size in sizes)} {tile}"
-        return [*before, builder.finish(label, points(tasks), 2 * ix.product(sizes)), *after]
+        return [
+            *before,
+            builder.finish(tile.label(sizes), points(tasks), 2 * ix.product(sizes)),
+            *after,
+        ]
+
+    def _multiply(
+        self,
+        builder: Builder,
+        rows: Sequence[Position],
+        steps: Iterator[Position],
+        second: Expr,
+        lane: Axis,
+    ) -> Memory:
+        """The tile's totals, row by row."""
+        zero = builder.const(0, second.dtype, self._lanes)
+        vectors = range(0, ix.hint(lane.extent), self._lanes)
+        totals = [[builder.variable(zero) for _ in vectors] for _ in rows]
+        for step in steps:
+            places = (
+                Point(builder, rows[0] | step | {lane: n}, lane, self._lanes) for n in vectors
+            )
+            columns = [point.values([second])[0] for point in places]
+            for row, line in zip(rows, totals, strict=True):
+                (factor,) = Point(builder, row | step).values([self._first])
+                for vector, total in zip(columns, line, strict=True):
+                    builder.assign(total, builder.op("fma", factor, vector, builder.read(total)))
+        memory = builder.local(second.dtype, len(rows) * len(vectors) * self._lanes)
+        for number, total in enumerate(itertools.chain(*totals)):
+            builder.write(memory, number * self._lanes, builder.read(total))
+        return memory
 
     def _panels(self, load: Expr, panel: Axis, lane: Axis) -> tuple[list[Kernel], Expr]:
         """The kernel that packs the second factor, if it needs one, and the load to use."""
         is_reused = ix.hint(points(self._rows)) >= LEAST_ROWS_TO_PACK and panel.extent != 1
         if ix.stride_along(load.attr[1][0], lane) == 1 and not is_reused:
             return [], load
-        axes = (*self._batch, panel, *self._steps, lane)
-        packed = Buffer(load.dtype, points(axes))
-        strides = ix.dense_strides(tuple(axis.extent for axis in axes))
-        address = (ix.dot((axis.index for axis in axes), strides),)
-        return [Kernel(axes, None, (Store(packed, address, load),))], ex.load(
-            packed, address, load.dtype
-        )
+        kernel, packed = dense_copy(load, (*self._batch, panel, *self._steps, lane))
+        return [kernel], packed
+
+
+def _each_step(builder: Builder, segments: Segments, start: Int, stop: Int) -> Iterator[Position]:
+    for segment in builder.loop(start, stop):
+        outer, run = segments.open(builder, segment)
+        yield from (outer | {segments.inner: at} for at in builder.loop(run.start, run.stop))

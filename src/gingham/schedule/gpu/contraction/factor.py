@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index
-from gingham.graph.kernel import Buffer, Kernel, Store, points
+from gingham.graph.kernel import Kernel, dense_copy, points
 from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import Reg
 from gingham.loops.point import Point
@@ -50,12 +49,8 @@ class Factor:
         return is_no_larger and not any(map(self.is_contiguous_along, (self.side, steps)))
 
     def copied(self, batch: Sequence[Axis], steps: Sequence[Axis]) -> tuple[Kernel, Factor]:
-        axes = (*batch, *steps, *self.side)
-        copy = Buffer(self.load.dtype, points(axes))
-        strides = ix.dense_strides(tuple(axis.extent for axis in axes))
-        address = (ix.dot((axis.index for axis in axes), strides),)
-        kernel = Kernel(axes, None, (Store(copy, address, self.load),))
-        return kernel, replace(self, load=ex.load(copy, address, copy.dtype))
+        kernel, load = dense_copy(self.load, (*batch, *steps, *self.side))
+        return kernel, replace(self, load=load)
 
 
 class Stage:
@@ -87,22 +82,17 @@ class Stage:
         self._memory = builder.local(factor.load.dtype, self._pitch * depth)
 
         per_line = (depth if self._transposes else size) // self._lanes
-        line, vector = (
-            builder.divmod(builder.thread(), per_line)
-            if threads > per_line
-            else (0, builder.thread())
-        )
+        line, vector = builder.const(0), builder.thread()
+        if threads > per_line:
+            line, vector = builder.divmod(vector, per_line)
         # The thread's pieces as (step, place on the side), each counted in vectors or elements.
         self._pieces: list[tuple[Reg, Reg]] = []
         for number in range(0, size * depth // self._lanes, threads):
-            outer, inner = (
-                builder.add(line, number // per_line),
-                builder.add(vector, number % per_line),
-            )
+            outer = builder.add(line, number // per_line)
+            inner = builder.add(vector, number % per_line)
             self._pieces.append((inner, outer) if self._transposes else (outer, inner))
-        self._step_lanes, self._side_lanes = (
-            (self._lanes, 1) if self._transposes else (1, self._lanes)
-        )
+        self._step_lanes = self._lanes if self._transposes else 1
+        self._side_lanes = self._lanes // self._step_lanes
         zero = builder.const(0, factor.load.dtype, self._lanes)
         self._held = [builder.variable(zero) for _ in self._pieces]
 

@@ -6,6 +6,7 @@ address is any function of them, which makes a convolution an implicit GEMM.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
@@ -107,8 +108,8 @@ class StagedProduct:
             stop = builder.op("min", builder.add(start, self._part), stop)
         group.store(kernel, group.multiply(self._steps, start, stop))
         sizes = (points(self._batch) * self._rows.extent, points(self._steps), self._columns.extent)
-        label = f"contract {'x'.join(str(ix.hint(size)) for size in sizes)} {tile}"
-        return [*before, builder.finish(label, group.count, 2 * ix.product(sizes)), *after]
+        launch = builder.finish(tile.label(sizes), group.count, 2 * ix.product(sizes))
+        return [*before, launch, *after]
 
 
 class _Group:
@@ -125,13 +126,10 @@ class _Group:
         self.position = unflatten(builder, builder.task(), [*outer, down, across])
         self._top = builder.mul(self.position[down], tile.rows)
         self._left = builder.mul(self.position[across], tile.columns)
-        self._run, self._lanes = (
-            min(n, GPU_LANES) for n in (tile.thread_rows, tile.thread_columns)
-        )
-        self._row_runs, self._vectors = (
-            tile.thread_rows // self._run,
-            tile.thread_columns // self._lanes,
-        )
+        self._run = min(tile.thread_rows, GPU_LANES)
+        self._lanes = min(tile.thread_columns, GPU_LANES)
+        self._row_runs = tile.thread_rows // self._run
+        self._vectors = tile.thread_columns // self._lanes
         row, column = builder.divmod(builder.thread(), tile.columns // tile.thread_columns)
         self._first_row = builder.mul(row, self._run)
         self._first_column = builder.mul(column, self._lanes)
@@ -147,12 +145,10 @@ class _Group:
     def multiply(self, steps: Sequence[Axis], start: Reg, stop: Reg) -> list[Variable]:
         """The totals, by row and then by vector."""
         builder, tile = self._builder, self._tile
-        stages = left, right = (
-            Stage(builder, self._rows, steps, self.position, self._top, tile.rows, tile.depth),
-            Stage(
-                builder, self._columns, steps, self.position, self._left, tile.columns, tile.depth
-            ),
-        )
+        stage_of = partial(Stage, builder, steps=steps, position=self.position, depth=tile.depth)
+        left = stage_of(self._rows, first=self._top, size=tile.rows)
+        right = stage_of(self._columns, first=self._left, size=tile.columns)
+        stages = left, right
         zero = builder.const(0, self._rows.load.dtype, self._lanes)
         totals = [builder.variable(zero) for _ in range(tile.thread_rows * self._vectors)]
         for stage in stages:

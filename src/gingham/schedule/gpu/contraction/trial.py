@@ -9,7 +9,7 @@ from gingham.graph import index as ix
 from gingham.graph.dtypes import boolean, float32, int32, uint32
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index
-from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, points
+from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, dense_address, points
 from gingham.loops import functions
 from gingham.loops.ir import Launch
 from gingham.schedule.trial import Trial
@@ -38,7 +38,7 @@ def make_trial(
     )
     reduction = replace(reduction, body=ex.call("mul", *loads))
     extents = tuple(axis.extent for axis in kernel.axes)
-    address = ix.dot((axis.index for axis in kernel.axes), ix.dense_strides(extents))
+    address = dense_address(kernel.axes)
     plain = Kernel(kernel.axes, reduction, (Store(found, (address,), reduction.total),))
 
     gap = ix.hint(outputs) // ix.hint(sample.extent)
