@@ -2,7 +2,7 @@
 
 import ctypes
 import ctypes.util
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,31 +26,31 @@ def has(product: Product) -> bool:
     return isinstance(product, Matmul) or (product.computes == "forward" and product.groups == 1)
 
 
-def prepare(
-    product: Product, operands: Sequence[Floats], device_id: str
-) -> tuple[Callable[[], None], Callable[[], Floats]]:
-    """A call that computes the product and waits for it, and one that fetches the result."""
-    import pyopencl as cl
+class Call:
+    def __init__(self, product: Product, operands: Sequence[Floats], device_id: str) -> None:
+        import pyopencl as cl
 
-    queue = engine.opencl_queue(device_id)
-    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-    result = np.zeros_like(operands[2])
-    buffers = [cl.Buffer(queue.context, flags, hostbuf=x) for x in (*operands[:2], result)]
-    routine, arguments = _call(product, [ctypes.c_void_p(buffer.int_ptr) for buffer in buffers])
+        self._queue, self._result = engine.opencl_queue(device_id), np.zeros_like(operands[2])
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        arrays = (*operands[:2], self._result)
+        self._buffers = [cl.Buffer(self._queue.context, flags, hostbuf=x) for x in arrays]
+        handles = [ctypes.c_void_p(buffer.int_ptr) for buffer in self._buffers]
+        self._routine, self._arguments = _routine_for(product, handles)
 
-    def run() -> None:
-        if status := routine(*arguments, ctypes.byref(ctypes.c_void_p(queue.int_ptr)), None):
+    def run(self) -> None:
+        queue = ctypes.byref(ctypes.c_void_p(self._queue.int_ptr))
+        if status := self._routine(*self._arguments, queue, None):
             raise GinghamError(f"{NAME} failed with status {status}")
-        queue.finish()
+        self._queue.finish()
 
-    def fetch() -> Floats:
-        cl.enqueue_copy(queue, result, buffers[2])
-        return result
+    def fetch(self) -> Floats:
+        import pyopencl as cl
 
-    return run, fetch
+        cl.enqueue_copy(self._queue, self._result, self._buffers[2])
+        return self._result
 
 
-def _call(product: Product, buffers: Sequence[Any]) -> tuple[Any, list[Any]]:
+def _routine_for(product: Product, buffers: Sequence[Any]) -> tuple[Any, list[Any]]:
     library, size = ctypes.CDLL(library_path()), ctypes.c_size_t
     left, right, result = ((buffer, size(0)) for buffer in buffers)
     if isinstance(product, Matmul):

@@ -1,7 +1,7 @@
 """A contender that computes products: `python -m gingham.bench.multiplier WORKLOAD DEVICE`."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,26 +31,25 @@ def compute(product: Product, operands: Sequence[Tensor]) -> Tensor:
     return found
 
 
-def _prepare(
-    product: Product, operands: Sequence[Tensor], device_id: str
-) -> tuple[Callable[[], None], Callable[[], Tensor]]:
-    device = open_device(choose(device_id))
-    moved, synchronize = (
-        [x.to(device) for x in operands],
-        torch.get_device_module(device).synchronize,
-    )
-    # The engine computes only what is kept.
-    kept: list[Tensor] = []
+class TorchCall:
+    def __init__(self, product: Product, operands: Sequence[Tensor], device_id: str) -> None:
+        device = open_device(choose(device_id))
+        self._product, self._operands = product, [x.to(device) for x in operands]
+        self._synchronize = torch.get_device_module(device).synchronize
 
-    def run() -> None:
-        kept[:] = [compute(product, moved)]
-        synchronize()
+    def run(self) -> None:
+        # The engine computes only what is kept.
+        self._result = compute(self._product, self._operands)
+        self._synchronize()
 
-    return run, lambda: kept[0].cpu()
+    def fetch(self) -> Tensor:
+        return self._result.cpu()
 
 
 class Multiplier:
     """`contender` is a device's id, with `CLBlast@` before it for that library."""
+
+    _call: TorchCall | clblast.Call
 
     def __init__(self, workload: str, contender: str) -> None:
         self._products = PRODUCTS[workload]
@@ -62,22 +61,20 @@ class Multiplier:
         verb, number = request
         if verb == "check":
             return self.check(self._products[int(number)])
-        return times_for(self._run, float(number))
+        return times_for(self._call.run, float(number))
 
     def check(self, product: Product) -> bool | None:
         """Whether the result is right, or None if the contender lacks this product."""
         torch.manual_seed(0)
         operands = [torch.randn(shape) for shape in product.shapes]
-        fetch: Callable[[], Any]
         if not self._library:
-            self._run, fetch = _prepare(product, operands, self._device_id)
+            self._call = TorchCall(product, operands, self._device_id)
         elif clblast.has(product):
-            arrays = [x.numpy() for x in operands]
-            self._run, fetch = clblast.prepare(product, arrays, self._device_id)
+            self._call = clblast.Call(product, [x.numpy() for x in operands], self._device_id)
         else:
             return None
-        self._run()
-        found, wanted = torch.as_tensor(fetch()), compute(product, operands)
+        self._call.run()
+        found, wanted = torch.as_tensor(self._call.fetch()), compute(product, operands)
         return bool((found - wanted).abs().max() <= TOLERANCE * wanted.abs().max())
 
 
