@@ -9,8 +9,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/gingham run examples/mnist.py
 
+# OpenMP's spinning threads would crowd out the other test processes.
 test: .venv/installed
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
