@@ -1,7 +1,6 @@
 """CLBlast, the usual matrix library for OpenCL, as a peer."""
 
 import ctypes
-import ctypes.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,17 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gingham import engine
+from gingham.bench.children import CLBLAST, clblast_path
 from gingham.bench.products import Matmul, Product
 from gingham.errors import GinghamError
 
-NAME = "CLBlast"
 _ROW_MAJOR, _NOT_TRANSPOSED, _CROSS_CORRELATION = 101, 111, 151
 
 Floats = NDArray[np.float32]
-
-
-def library_path() -> str | None:
-    return ctypes.util.find_library("clblast")
 
 
 def has(product: Product) -> bool:
@@ -40,7 +35,7 @@ class Call:
     def run(self) -> None:
         queue = ctypes.byref(ctypes.c_void_p(self._queue.int_ptr))
         if status := self._routine(*self._arguments, queue, None):
-            raise GinghamError(f"{NAME} failed with status {status}")
+            raise GinghamError(f"{CLBLAST} failed with status {status}")
         self._queue.finish()
 
     def fetch(self) -> Floats:
@@ -51,7 +46,7 @@ class Call:
 
 
 def _routine_for(product: Product, buffers: Sequence[Any]) -> tuple[Any, list[Any]]:
-    library, size = ctypes.CDLL(library_path()), ctypes.c_size_t
+    library, size = ctypes.CDLL(clblast_path()), ctypes.c_size_t
     left, right, result = ((buffer, size(0)) for buffer in buffers)
     if isinstance(product, Matmul):
         rows, columns, depth = map(size, (product.rows, product.columns, product.depth))

@@ -6,8 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gingham.bench import clblast
-from gingham.bench.children import EAGER, Ask, contender
+from gingham.bench.children import CLBLAST, EAGER, Ask, clblast_path, contender
 from gingham.bench.products import PRODUCTS, Product
 
 ROUNDS = 3
@@ -26,8 +25,8 @@ class Rates:
 
 
 def measure_rates(workload: str, device: str, native: str | None) -> Iterator[Rates]:
-    has_clblast = device.startswith("opencl") and clblast.library_path()
-    arguments = {device: device, clblast.NAME: has_clblast and f"{clblast.NAME}@{device}"}
+    has_clblast = device.startswith("opencl") and clblast_path()
+    arguments = {device: device, CLBLAST: has_clblast and f"{CLBLAST}@{device}"}
     arguments |= {peer: peer for peer in (native, EAGER) if peer}
     with contextlib.ExitStack() as stack:
         cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="gingham-bench-"))

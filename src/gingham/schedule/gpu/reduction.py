@@ -24,6 +24,8 @@ from gingham.schedule.positions import Position, round_up
 MOST_TERMS = 512
 # A second launch is worth it only to cut a longer loop than this.
 SHORT_LOOP = 64
+# A processor's thread runs many times as fast as a GPU's, and its launches cost more.
+SHORT_CPU_LOOP = MOST_TERMS
 LEAST_TERMS = 4
 # This many neighbouring threads read memory together.
 WARP = 32
@@ -64,7 +66,8 @@ def choose_teams(rows: Rows, machine: Machine) -> Teams:
         useful = -(-ix.hint(length) // LEAST_TERMS)
         size = min(power_above(min(needed, useful)), power_below(machine.threads // neighbours))
     terms = -(-ix.hint(length) // size)
-    parts = min(machine.fill // (items * size), terms // LEAST_TERMS) if terms > SHORT_LOOP else 1
+    is_long = terms > (SHORT_CPU_LOOP if machine.is_cpu else SHORT_LOOP)
+    parts = min(machine.fill // (items * size), terms // LEAST_TERMS) if is_long else 1
     if parts < 2 and length <= MOST_TERMS * size:
         return Teams(steps, is_across, lanes, size, None)
     share = round_up(-(-ix.hint(length) // max(parts, 2)), size)

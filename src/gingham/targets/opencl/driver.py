@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -116,7 +117,10 @@ class OpenCLDriver(GPUDriver):
 
     def _built(self, *code: Any) -> Any:
         program: Any = cl.Program(self.queue.context, *code)
-        return program.build(self._options, cache_dir=False)
+        with warnings.catch_warnings():
+            # Some drivers write a log even with -w, and the user can do nothing about it.
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            return program.build(self._options, cache_dir=False)
 
     def load(self, binary: bytes, number: int, function: Function) -> DeviceKernel | None:
         self.require_own_process()
