@@ -166,7 +166,7 @@ def test_it_is_the_accelerator(device):
     ("level", "shown", "hidden"),
     [
         (1, "cut after 1 ops: a tensor is read", "GFLOP/s"),
-        (1, "compile contract", "GB/s"),
+        (1, "not in the cache", "GB/s"),
         (2, "GFLOP/s", "loop IR"),
         (3, "fused kernel", "source of"),
         (4, "source of", "assembly"),

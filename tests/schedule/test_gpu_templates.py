@@ -39,6 +39,17 @@ def test_each_tile(gpu, restart, monkeypatch, tile):
     check(gpu, lambda x, weight: F.linear(x, weight).relu(), *operands, differentiate=False)
 
 
+def test_a_sum_that_outgrows_its_plan_stays_accurate(gpu):
+    def total(length):
+        # Equal terms round the same way each time, which is the worst case.
+        check(gpu, lambda x: x.sum(0), torch.full((length, 70), 0.1), differentiate=False)
+
+    total(5), total(9)
+    plans = gingham.stats().plans
+    total(513), total(8191)
+    assert gingham.stats().plans == plans
+
+
 def oclgrind_log(tmp_path, kind, fault="no fault", *names):
     require(shutil.which("oclgrind"), "Oclgrind is not installed")
     log = tmp_path / "log"

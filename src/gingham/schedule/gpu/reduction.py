@@ -8,7 +8,7 @@ from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.dtypes import DType, float32
 from gingham.graph.index import Axis
-from gingham.graph.kernel import Kernel, points
+from gingham.graph.kernel import Kernel, Reduction, points
 from gingham.graph.values import identity_of
 from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import Launch, Reg
@@ -22,14 +22,18 @@ from gingham.schedule.positions import Position, round_up
 
 # Bounds the rounding of a float32 accumulator, which stays under 1e-5 even for equal terms.
 MOST_TERMS = 512
+# A length that varies may outgrow that in one plan, by being summed in this many runs. A row
+# kernel's five sweeps then stay within the 65,535 turns that Mesa's lavapipe runs.
+MOST_RUNS = 16
 # A second launch is worth it only to cut a longer loop than this.
 SHORT_LOOP = 64
-# A processor's thread runs many times as fast as a GPU's, and its launches cost more.
-SHORT_CPU_LOOP = MOST_TERMS
 LEAST_TERMS = 4
 # This many neighbouring threads read memory together.
 WARP = 32
 RADIX = 4
+
+# The first of some consecutive steps, and how many they are.
+Run = tuple[Int, int]
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,10 @@ def choose_teams(rows: Rows, machine: Machine) -> Teams:
         useful = -(-ix.hint(length) // LEAST_TERMS)
         size = min(power_above(min(needed, useful)), power_below(machine.threads // neighbours))
     terms = -(-ix.hint(length) // size)
-    is_long = terms > (SHORT_CPU_LOOP if machine.is_cpu else SHORT_LOOP)
+    # A processor's thread is quick, and its launches are dear.
+    is_long = terms > (MOST_TERMS if machine.is_cpu else SHORT_LOOP)
     parts = min(machine.fill // (items * size), terms // LEAST_TERMS) if is_long else 1
-    if parts < 2 and length <= MOST_TERMS * size:
+    if parts < 2 and terms <= MOST_TERMS and length <= MOST_RUNS * MOST_TERMS * size:
         return Teams(steps, is_across, lanes, size, None)
     share = round_up(-(-ix.hint(length) // max(parts, 2)), size)
     return Teams(steps, is_across, lanes, size, min(share, MOST_TERMS * size))
@@ -97,6 +102,7 @@ class _Emitter:
         self._along = rows.axes[-1] if teams.is_across else teams.steps[-1]
         self._row_lanes, self._step_lanes = (teams.lanes, 1)[:: 1 if teams.is_across else -1]
         self._count = points(grid.in_vectors(rows.axes, self._row_lanes))
+        self._length = points(grid.in_vectors(teams.steps, self._step_lanes))
         threads = grid.group_size(self._count, machine)
         self._per_group = min(threads // teams.size, power_above(ix.hint(self._count)))
         builder = self._builder = Builder(indices, self._per_group * teams.size)
@@ -115,12 +121,7 @@ class _Emitter:
         builder, rows, teams = self._builder, self._rows, self._teams
         totals: dict[int, Reg] = {}
         for fold in rows.folds:
-            dtype = fold.body.dtype
-            total = builder.variable(builder.const(identity_of(fold.op, dtype), dtype, teams.lanes))
-            for point in self._sweep():
-                (term,) = point.values([fold.body], totals)
-                builder.assign(total, builder.op(fold.op, builder.read(total), term))
-            own = builder.read(total)
+            own = self._own_total(fold, totals)
             own = own if teams.is_across else builder.fold_lanes(fold.op, own)
             totals[len(totals)] = self._combine(fold.op, own)
         with builder.only_if(self._is_inside):
@@ -135,10 +136,32 @@ class _Emitter:
         flops = points(rows.axes[teams.share is not None :] + rows.steps) * len(rows.folds)
         return builder.finish(label, ix.ceil_div(self._count, self._per_group), flops)
 
-    def _sweep(self) -> Iterator[Point]:
+    def _own_total(self, fold: Reduction, totals: dict[int, Reg]) -> Reg:
+        builder, teams, dtype = self._builder, self._teams, fold.body.dtype
+
+        def folded(terms: Iterator[Reg]) -> Reg:
+            total = builder.variable(builder.const(identity_of(fold.op, dtype), dtype, teams.lanes))
+            for term in terms:
+                builder.assign(total, builder.op(fold.op, builder.read(total), term))
+            return builder.read(total)
+
+        def swept(run: Run | None = None) -> Reg:
+            return folded(point.values([fold.body], totals)[0] for point in self._sweep(run))
+
+        def runs(length: int) -> Iterator[Reg]:
+            for start in builder.loop(0, builder.size(self._length), length):
+                yield swept((start, length))
+
+        may_grow = teams.share is None and not isinstance(self._length, int)
+        rounds = fold.op == "add" and dtype is float32
+        return folded(runs(MOST_TERMS * teams.size)) if may_grow and rounds else swept()
+
+    def _sweep(self, run: Run | None = None) -> Iterator[Point]:
         builder, teams = self._builder, self._teams
-        is_alone = teams.size == 1 and teams.share is None
-        for position in self._nested(teams.steps) if is_alone else self._dealt():
+        if teams.share:
+            run = builder.mul(self._position[self._rows.axes[0]], teams.share), teams.share
+        is_alone = teams.size == 1 and run is None
+        for position in self._nested(teams.steps) if is_alone else self._dealt(run):
             yield Point(builder, self._position | position, self._along, teams.lanes)
 
     def _nested(self, axes: tuple[Axis, ...]) -> Iterator[Position]:
@@ -147,13 +170,12 @@ class _Emitter:
         for at in self._builder.loop(0, stop, 1 if inner else self._step_lanes):
             yield from ({axis: at} | rest for rest in (self._nested(inner) if inner else [{}]))
 
-    def _dealt(self) -> Iterator[Position]:
+    def _dealt(self, run: Run | None) -> Iterator[Position]:
         builder, teams = self._builder, self._teams
         start: Int = 0
-        stop = builder.size(points(grid.in_vectors(teams.steps, self._step_lanes)))
-        if teams.share:
-            start = builder.mul(self._position[self._rows.axes[0]], teams.share)
-            stop = builder.op("min", builder.add(start, teams.share), stop)
+        stop = builder.size(self._length)
+        if run:
+            start, stop = run[0], builder.op("min", builder.add(*run), stop)
         for step in builder.loop(builder.add(start, self._member), stop, teams.size):
             yield grid.vector_position(builder, step, teams.steps, self._step_lanes)
 

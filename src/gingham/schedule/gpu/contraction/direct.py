@@ -29,6 +29,8 @@ CACHED_STEPS = 1024
 # With this many rows, contiguous columns are packed too, to be read in order.
 LEAST_ROWS_TO_PACK = 256
 MOST_PACKED = 1 << 27
+# A width that varies is taken to fill a panel only if it is this many now, or it would plan again.
+WIDTH_MARGIN = 8
 
 
 class DirectProduct:
@@ -71,8 +73,9 @@ class DirectProduct:
         lane = Axis("lane", tile.columns)
         # The last panel overlaps the one before it, instead of running past the end.
         left = ix.minimum(panel.index * tile.columns, ix.maximum(column.extent - tile.columns, 0))
-        is_wide = column.extent >= tile.columns
-        at = left + lane.index if is_wide else ix.clamp(lane.index, column.extent)
+        margin = 1 if isinstance(column.extent, int) else WIDTH_MARGIN
+        is_wide = ix.hint(column.extent) >= margin * tile.columns and column.extent >= tile.columns
+        at = left + lane.index if is_wide else ix.clamp(left + lane.index, column.extent)
         before, second = self._panels(ex.substitute(self._second, {column: at}), panel, lane)
 
         segments = Segments(self._steps, self._steps[-1], self._part or CACHED_STEPS, 1)
