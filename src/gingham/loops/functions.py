@@ -38,6 +38,8 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _SQRT_HALF_BITS = 0x3F3504F3
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
+_LEAST_EXPONENT = -149
+_INFINITY_BITS = 0x7F800000
 
 
 def _fma(left: Expr, right: ex.Operand, addend: ex.Operand) -> Expr:
@@ -88,14 +90,16 @@ def _log_of_ratio(difference: Expr, total: Expr) -> Expr:
 
 
 def log(x: Expr) -> Expr:
-    subnormal = x < 2.0**-126
-    bits = select(subnormal, x * 2.0**_MANTISSA_BITS, x).bitcast(int32)
+    # A GPU's arithmetic may take a subnormal number for zero, so this goes by the bits.
+    given = x.bitcast(int32)
+    subnormal = given < 1 << _MANTISSA_BITS
+    bits = select(subnormal, given.cast(float32).bitcast(int32), given)
     exponent = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
     mantissa = (bits - (exponent << _MANTISSA_BITS)).bitcast(float32)
-    twos = select(subnormal, exponent - _MANTISSA_BITS, exponent).cast(float32)
+    twos = select(subnormal, exponent + _LEAST_EXPONENT, exponent).cast(float32)
     result = _fma(twos, math.log(2), _log_of_ratio(mantissa - 1, mantissa + 1))
     outside = select(x.eq(0), -math.inf, select(x > 0, x, math.nan))
-    return select((x > 0) & (x < math.inf), result, outside)
+    return select((given > 0) & (given < _INFINITY_BITS), result, outside)
 
 
 def log1p(x: Expr) -> Expr:
