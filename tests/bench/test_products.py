@@ -1,8 +1,7 @@
 import pytest
 from support import require
 
-from gingham.bench import multiplier
-from gingham.bench.children import CLBLAST, clblast_path
+from gingham.bench import clblast, multiplier
 from gingham.bench.multiplier import Multiplier
 from gingham.bench.products import PASSES, Convolution, Matmul
 
@@ -28,8 +27,8 @@ def test_a_convolution_counts_a_multiply_and_an_add_for_each_tap():
 
 @pytest.mark.target("opencl")
 def test_clblast_computes_the_same_products(gpu_id, device_id):
-    require(clblast_path(), "CLBlast is not installed")
-    peer = Multiplier("conv", f"{CLBLAST}@{device_id}")
+    require(clblast.library_path(), "CLBlast is not installed")
+    peer = Multiplier("conv", f"{clblast.NAME}@{device_id}")
     assert list(map(peer.check, SMALL)) == [True, True, None, None]
     peer.check(SMALL[0])
     assert min(peer.answer(["calls", "0"])) > 0

@@ -1,7 +1,6 @@
 """Each contender has a process of its own, which answers a line of text with a line of JSON."""
 
 import contextlib
-import ctypes.util
 import json
 import subprocess
 import sys
@@ -13,14 +12,9 @@ from gingham.errors import GinghamError
 from gingham.settings import CACHE_VARIABLE, environment_with
 
 EAGER = "cpu"
-CLBLAST = "CLBlast"
 LEAST_CALLS = 3
 
 Ask = Callable[[str], Any]
-
-
-def clblast_path() -> str | None:
-    return ctypes.util.find_library("clblast")
 
 
 @contextlib.contextmanager

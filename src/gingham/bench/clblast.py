@@ -1,20 +1,28 @@
 """CLBlast, the usual matrix library for OpenCL, as a peer."""
 
-import ctypes
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
-from numpy.typing import NDArray
+import ctypes
+import ctypes.util
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from gingham import engine
-from gingham.bench.children import CLBLAST, clblast_path
 from gingham.bench.products import Matmul, Product
 from gingham.errors import GinghamError
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Floats = NDArray[np.float32]
+
+NAME = "CLBlast"
 _ROW_MAJOR, _NOT_TRANSPOSED, _CROSS_CORRELATION = 101, 111, 151
 
-Floats = NDArray[np.float32]
+
+def library_path() -> str | None:
+    return ctypes.util.find_library("clblast")
 
 
 def has(product: Product) -> bool:
@@ -23,6 +31,7 @@ def has(product: Product) -> bool:
 
 class Call:
     def __init__(self, product: Product, operands: Sequence[Floats], device_id: str) -> None:
+        import numpy as np
         import pyopencl as cl
 
         self._queue, self._result = engine.opencl_queue(device_id), np.zeros_like(operands[2])
@@ -35,7 +44,7 @@ class Call:
     def run(self) -> None:
         queue = ctypes.byref(ctypes.c_void_p(self._queue.int_ptr))
         if status := self._routine(*self._arguments, queue, None):
-            raise GinghamError(f"{CLBLAST} failed with status {status}")
+            raise GinghamError(f"{NAME} failed with status {status}")
         self._queue.finish()
 
     def fetch(self) -> Floats:
@@ -46,7 +55,7 @@ class Call:
 
 
 def _routine_for(product: Product, buffers: Sequence[Any]) -> tuple[Any, list[Any]]:
-    library, size = ctypes.CDLL(clblast_path()), ctypes.c_size_t
+    library, size = ctypes.CDLL(library_path()), ctypes.c_size_t
     left, right, result = ((buffer, size(0)) for buffer in buffers)
     if isinstance(product, Matmul):
         rows, columns, depth = map(size, (product.rows, product.columns, product.depth))

@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gingham.bench.children import CLBLAST, EAGER, Ask, clblast_path, contender
+from gingham.bench import clblast
+from gingham.bench.children import EAGER, Ask, contender
 from gingham.bench.products import PRODUCTS, Product
 
 ROUNDS = 3
@@ -25,15 +26,15 @@ class Rates:
 
 
 def measure_rates(workload: str, device: str, native: str | None) -> Iterator[Rates]:
-    has_clblast = device.startswith("opencl") and clblast_path()
-    arguments = {device: device, CLBLAST: has_clblast and f"{CLBLAST}@{device}"}
+    arguments = {device: device}
+    if device.startswith("opencl") and clblast.library_path():
+        arguments[clblast.NAME] = f"{clblast.NAME}@{device}"
     arguments |= {peer: peer for peer in (native, EAGER) if peer}
     with contextlib.ExitStack() as stack:
         cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="gingham-bench-"))
         asks = {
             name: stack.enter_context(contender("multiplier", workload, argument, cache))
             for name, argument in arguments.items()
-            if argument
         }
         for number, product in enumerate(PRODUCTS[workload]):
             verdicts = {name: ask(f"check {number}") for name, ask in asks.items()}

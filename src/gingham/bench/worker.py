@@ -56,12 +56,11 @@ class Worker:
         }
         if self._chosen.runner == "engine":
             for name in ("launches", "bytes_to_device", "bytes_to_host"):
-                totals[name] = (getattr(stats, name) - getattr(self._when_warm, name)) / len(
-                    queueing
-                )
-        if self._chosen.runner == "engine" and self._chosen.kind != "cpu":
-            # Windows counts a thread's time in ticks of 16 ms, which only a mean evens out.
-            totals["python_ms"] = statistics.mean(queueing) * 1e3
+                since_warm = getattr(stats, name) - getattr(self._when_warm, name)
+                totals[name] = since_warm / len(queueing)
+            if self._chosen.kind != "cpu":
+                # Windows counts a thread's time in ticks of 16 ms, which only a mean evens out.
+                totals["python_ms"] = statistics.mean(queueing) * 1e3
         return totals
 
 
