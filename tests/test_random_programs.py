@@ -153,7 +153,6 @@ def test_random_program(device, seed):
         for ours, theirs in zip(found, wanted, strict=True):
             torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=0)
             assert significant_strides(ours) == significant_strides(theirs)
-    is_all_on_host = not running_engine().driver.limits.has_float64 and any(
-        x.dtype is torch.float64 for x in wanted
-    )
-    assert gingham.stats().launches > 0 or is_all_on_host
+    uses_float64 = any(x.dtype is torch.float64 for x in wanted)
+    needs_host = uses_float64 and not running_engine().driver.limits.has_float64
+    assert gingham.stats().launches > 0 or (needs_host and gingham.stats().fallbacks)

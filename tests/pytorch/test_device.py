@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import threading
 from dataclasses import replace
 
@@ -166,7 +167,7 @@ def test_it_is_the_accelerator(device):
     ("level", "shown", "hidden"),
     [
         (1, "cut after 1 ops: a tensor is read", "GFLOP/s"),
-        (1, "not in the cache", "GB/s"),
+        (1, "compile .*contract .*not in the cache", "GB/s"),
         (2, "GFLOP/s", "loop IR"),
         (3, "fused kernel", "source of"),
         (4, "source of", "assembly"),
@@ -176,7 +177,7 @@ def test_debug_levels(device, restart, capsys, level, shown, hidden):
     restart(debug=level, cache_dir=None)
     (torch.ones(9, 9).to(device) @ torch.ones(9, 9).to(device)).cpu()
     text = capsys.readouterr().err
-    assert shown in text and hidden not in text
+    assert re.search(shown, text) and hidden not in text
 
 
 def test_python_threads_share_the_tape(device):
