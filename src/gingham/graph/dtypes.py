@@ -1,7 +1,15 @@
 """The element types that kernels compute with."""
 
+import sys
 from dataclasses import dataclass
 from typing import Literal
+
+_LARGEST_FLOATS = {
+    "float16": 65504.0,
+    "bfloat16": (2 - 2.0**-7) * 2.0**127,
+    "float32": (2 - 2.0**-23) * 2.0**127,
+    "float64": sys.float_info.max,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +24,14 @@ class DType:
     @property
     def is_float(self) -> bool:
         return self.kind == "float"
+
+    @property
+    def is_half(self) -> bool:
+        return self.is_float and self.size == 2
+
+    @property
+    def largest_finite(self) -> float:
+        return _LARGEST_FLOATS.get(self.name, self.highest)
 
     @property
     def lowest(self) -> float:
@@ -38,9 +54,12 @@ int32 = DType("int32", "signed", 4)
 int64 = DType("int64", "signed", 8)
 float32 = DType("float32", "float", 4)
 float64 = DType("float64", "float", 8)
+# Tensors have these, but no kernel does: it loads their bits as int16, and computes in float32.
+float16 = DType("float16", "float", 2)
+bfloat16 = DType("bfloat16", "float", 2)
 # For bit work inside kernels only: no tensor has this type.
 uint32 = DType("uint32", "unsigned", 4)
 # Addresses on a GPU. Unlike int32 it never overflows, which a target's compiler may rely on.
 index32 = DType("index32", "signed", 4)
 
-TENSOR_DTYPES = (boolean, uint8, int8, int16, int32, int64, float32, float64)
+TENSOR_DTYPES = (boolean, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64)

@@ -31,7 +31,8 @@ class Store:
     target: Any
     indices: Shape
     value: Expr
-    accumulate: bool = False
+    # The op that joins what is there with the value, or None to replace it.
+    combine: str | None = None
     # One int32 that must be zero, or none of the kernel's stores happen.
     gate: Buffer | None = None
 
@@ -123,7 +124,7 @@ class Kernel:
                 text = f"{expr.op}({', '.join(operands)})"
             lines.append(f"  t{number}: {expr.dtype} = {text}")
         for store in self.stores:
-            sign = "+=" if store.accumulate else "="
+            sign = f"{store.combine or ''}="
             lines.append(f"  {store.target.name}{list(store.indices)} {sign} {names[store.value]}")
         return "\n".join(lines)
 

@@ -150,7 +150,7 @@ class Placement:
     def _store(self, stage: Stage, value: Expr) -> Store:
         store = Store(self.array(stage.value), stage.indices, value)
         if isinstance(stage.value, Scatter):
-            return replace(store, accumulate=stage.value.accumulate)
+            return replace(store, combine=stage.value.combine)
         return store
 
     def _look_up_in_array(self, atom: Atom) -> Index:

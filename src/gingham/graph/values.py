@@ -111,10 +111,11 @@ class Contract(Reduce):
 
 
 class Scatter(Computed):
-    """`base` with some elements replaced or added to. With no base, the rest is unspecified."""
+    """`base` with some elements changed. With no base, the rest is unspecified."""
 
     base: Value | None
-    accumulate: bool
+    # The op that joins an old element with its new one, or None to replace it.
+    combine: str | None
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,11 @@ def compute(shape: Iterable[Index], body: Callable[[Shape], Expr]) -> Map:
     sizes = tuple(shape)
     axes, indices = make_axes(sizes)
     return Map(sizes, axes, indices, body(indices))
+
+
+def compute_all(shape: Shape, bodies: Callable[[Shape], Sequence[Expr]]) -> list[Map]:
+    axes, indices = make_axes(shape)
+    return [Map(shape, axes, indices, body) for body in bodies(indices)]
 
 
 def full(shape: Iterable[Index], element: Expr) -> Map:
@@ -206,7 +212,7 @@ def scatter(
     base: Value | Shape,
     source: Value,
     target: Callable[[Shape], Sequence[Index]],
-    accumulate: bool = False,
+    combine: str | None = None,
 ) -> Value:
     """Put each element of `source` at `target(position)`, in `base` or in a new array.
 
@@ -218,7 +224,7 @@ def scatter(
     shape = base.shape if isinstance(base, Value) else base
     value = Scatter(shape, axes, tuple(target(indices)), source[indices])
     value.base = base if isinstance(base, Value) else None
-    value.accumulate = accumulate
+    value.combine = combine
     return value
 
 

@@ -1,21 +1,30 @@
-"""float32 functions and random bits, spelled in plain arithmetic.
+"""Exponentials, logarithms and random bits, spelled in plain arithmetic.
 
-A call to the system's library would be scalar on a CPU and differ between GPU drivers. The
-polynomials are minimax fits, lowest power first; each function is within 1e-6 relative error.
-None relies on how `(a + b) - b` rounds, since shader compilers simplify that.
+A call to the system's library would be scalar on a CPU and differ between GPU drivers. The float32
+polynomials are minimax fits, lowest power first; each function is within 1e-6 relative error, and
+in float64 1e-14. None relies on how `(a + b) - b` rounds, since shader compilers simplify that.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from gingham.graph import expr as ex
-from gingham.graph.dtypes import float32, int32, uint32
+from gingham.graph.dtypes import float32, float64
 from gingham.graph.expr import Expr, select
+from gingham.graph.series import fitted, fma, polynomial
+from gingham.loops import floats, periodic
+from gingham.loops.floats import format_of, with_sign_of
 
 # (exp(r) - 1 - r) / r^2 for |r| <= 0.35.
-_EXP_TAIL = (0.499999995, 0.166665737, 0.0416668609, 0.00836373325, 0.00139015272)
+_EXP_TAIL = {
+    float32: (0.499999995, 0.166665737, 0.0416668609, 0.00836373325, 0.00139015272),
+    float64: tuple(1 / math.factorial(n) for n in range(2, 14)),
+}
 # atanh(s) / s as a polynomial in s^2, for |s| <= 0.172.
-_ATANH = (1.0, 0.333334085, 0.199873415, 0.149643381)
+_ATANH = {
+    float32: (1.0, 0.333334085, 0.199873415, 0.149643381),
+    float64: tuple(1 / n for n in range(1, 23, 2)),
+}
 # erf(x) / x as a polynomial in x^2, for |x| <= 1.
 _ERF = (
     *(1.12837917, -0.376126258, 0.112835851, -0.0268538117),
@@ -26,57 +35,30 @@ _LOG_ERFC = (
     *(4.50891131e-05, -1.12893791, -0.634421179, -0.10719799),
     *(0.0244837386, -0.00395369197, 0.000394479831, -1.80488615e-05),
 )
-# sin(pi x) / x as a polynomial in x^2, for |x| <= 0.5.
-_SIN_PI = (3.14159264, -5.16770968, 2.55006972, -0.598242106, 0.0775603493)
-
-# Adding this rounds a small float to an integer, which then sits in the low bits.
-_ROUNDER = 1.5 * 2**23
-_ROUNDER_BITS = 0x4B400000
+# Outside these, exp is zero or infinite.
+_EXP_RANGE = {float32: (-104, 89), float64: (-746, 710)}
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_SQRT_HALF_BITS = 0x3F3504F3
-_MANTISSA_BITS = 23
-_EXPONENT_BIAS = 127
-_LEAST_EXPONENT = -149
-_INFINITY_BITS = 0x7F800000
-
-
-def _fma(left: Expr, right: ex.Operand, addend: ex.Operand) -> Expr:
-    return ex.call("fma", left, right, addend)
-
-
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result = ex.const(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        result = _fma(result, x, coefficient)
-    return result
+_LN2_LOW = -2.1219444005469058e-4
 
 
 def _small_expm1(x: Expr) -> Expr:
-    return _fma(x * x, _polynomial(x, _EXP_TAIL), x)
-
-
-def _power_of_two(exponent: Expr) -> Expr:
-    return ((exponent + _EXPONENT_BIAS) << _MANTISSA_BITS).bitcast(float32)
-
-
-def _with_sign_of(x: Expr, magnitude: Expr) -> Expr:
-    return (magnitude.bitcast(uint32) | (x.bitcast(uint32) & 1 << 31)).bitcast(float32)
+    return fma(x * x, polynomial(x, _EXP_TAIL[x.dtype]), x)
 
 
 def exp(x: Expr) -> Expr:
+    kind, (least, most) = format_of(x), _EXP_RANGE[x.dtype]
     # Computing a result that underflows is very slow on some CPUs, and masks make many.
-    vanishes = x < -104
-    x = select(vanishes, 0, ex.minimum(x, 89))
-    exponent = _fma(x, math.log2(math.e), _ROUNDER).bitcast(int32) - _ROUNDER_BITS
-    twos = exponent.cast(float32)
+    vanishes = x < least
+    x = select(vanishes, 0, ex.minimum(x, most))
+    # Adding this rounds a small float to an integer, which then sits in the low bits.
+    rounder = 3 << kind.mantissa_bits - 1
+    rounder_bits = (kind.bias + kind.mantissa_bits - 1 << kind.mantissa_bits) + rounder
+    exponent = fma(x, math.log2(math.e), rounder).bitcast(kind.integer) - rounder_bits
+    twos = exponent.cast(x.dtype)
     # The select keeps a fast-math compiler from adding the two parts of ln 2 together.
-    rest = _fma(twos, -_LN2_LOW, select(vanishes, 0, _fma(twos, -_LN2_HIGH, x)))
-    # Scaling in two steps reaches both infinity and the subnormal numbers.
-    half = exponent >> 1
-    result = (_small_expm1(rest) + 1) * _power_of_two(half) * _power_of_two(exponent - half)
-    return select(vanishes, 0, result)
+    rest = fma(twos, -_LN2_LOW, select(vanishes, 0, fma(twos, -_LN2_HIGH, x)))
+    return select(vanishes, 0, kind.scaled(_small_expm1(rest) + 1, exponent))
 
 
 def expm1(x: Expr) -> Expr:
@@ -86,20 +68,23 @@ def expm1(x: Expr) -> Expr:
 def _log_of_ratio(difference: Expr, total: Expr) -> Expr:
     """log(a / b), from a - b and a + b."""
     ratio = difference / total
-    return 2 * ratio * _polynomial(ratio * ratio, _ATANH)
+    return 2 * ratio * polynomial(ratio * ratio, _ATANH[ratio.dtype])
 
 
 def log(x: Expr) -> Expr:
+    kind = format_of(x)
+    width = kind.mantissa_bits
     # A GPU's arithmetic may take a subnormal number for zero, so this goes by the bits.
-    given = x.bitcast(int32)
-    subnormal = given < 1 << _MANTISSA_BITS
-    bits = select(subnormal, given.cast(float32).bitcast(int32), given)
-    exponent = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
-    mantissa = (bits - (exponent << _MANTISSA_BITS)).bitcast(float32)
-    twos = select(subnormal, exponent + _LEAST_EXPONENT, exponent).cast(float32)
-    result = _fma(twos, math.log(2), _log_of_ratio(mantissa - 1, mantissa + 1))
+    given = x.bitcast(kind.integer)
+    subnormal = given < 1 << width
+    bits = select(subnormal, given.cast(x.dtype).bitcast(kind.integer), given)
+    sqrt_half_bits = (kind.bias - 2 << width) + int(math.sqrt(2) * 2**width)
+    exponent = (bits - sqrt_half_bits) >> width
+    mantissa = (bits - (exponent << width)).bitcast(x.dtype)
+    twos = select(subnormal, exponent + (1 - kind.bias - width), exponent).cast(x.dtype)
+    result = fma(twos, math.log(2), _log_of_ratio(mantissa - 1, mantissa + 1))
     outside = select(x.eq(0), -math.inf, select(x > 0, x, math.nan))
-    return select((given > 0) & (given < _INFINITY_BITS), result, outside)
+    return select((given > 0) & (given < kind.infinity_bits), result, outside)
 
 
 def log1p(x: Expr) -> Expr:
@@ -108,17 +93,25 @@ def log1p(x: Expr) -> Expr:
 
 def tanh(x: Expr) -> Expr:
     decay = expm1(-2 * abs(x))
-    return _with_sign_of(x, abs(decay / (decay + 2)))
+    return with_sign_of(x, decay / (decay + 2))
+
+
+def _erf_over_root(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _scaled_erfc(x: float) -> float:
+    return math.erfc(x) * math.exp(x * x)
 
 
 def erf(x: Expr) -> Expr:
-    far = 1 - exp(_polynomial(ex.minimum(abs(x), 4), _LOG_ERFC))
-    return select(abs(x) < 1, x * _polynomial(x * x, _ERF), _with_sign_of(x, far))
-
-
-def sinpi(x: Expr) -> Expr:
-    """sin(pi x), for |x| <= 0.5 only."""
-    return x * _polynomial(x * x, _SIN_PI)
+    if x.dtype is float64:
+        size = ex.minimum(abs(x), 6)
+        near = fitted(_erf_over_root, x * x, 0, 1)
+        tail = fitted(_scaled_erfc, size, 1, 6) * exp(-size * size)
+    else:
+        near, tail = polynomial(x * x, _ERF), exp(polynomial(ex.minimum(abs(x), 4), _LOG_ERFC))
+    return select(abs(x) < 1, x * near, with_sign_of(x, 1 - tail))
 
 
 def _avalanche(word: Expr) -> Expr:
@@ -134,7 +127,12 @@ def random(counter: Expr, first_key: Expr, second_key: Expr) -> Expr:
 
 
 _EXPANSIONS: dict[str, Callable[..., Expr]] = {
-    function.__name__: function for function in (exp, expm1, log, log1p, tanh, erf, sinpi, random)
+    function.__name__: function
+    for function in (
+        *(exp, expm1, log, log1p, tanh, erf, random),
+        *(periodic.sin, periodic.cos, periodic.sinpi, periodic.fmod),
+        *(floats.to_float16, floats.from_float16, floats.to_bfloat16, floats.from_bfloat16),
+    )
 }
 
 

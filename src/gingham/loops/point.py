@@ -149,6 +149,6 @@ class Point:
     def _write(self, store: Store, index: Reg, value: Reg) -> None:
         builder = self._builder
         memory = builder.buffer(store.target)
-        if store.accumulate:
-            value = builder.op("add", builder.load(memory, index, value.lanes), value)
+        if store.combine:
+            value = builder.op(store.combine, builder.load(memory, index, value.lanes), value)
         builder.write(memory, index, value)

@@ -5,27 +5,20 @@ To add an op: write a function in the file for its family, and register it with 
 then runs on PyTorch's own CPU kernel, which gives the right answer or the right error.
 """
 
-from gingham.lowering import (
-    activations,
-    arithmetic,
-    convolution,
-    indexing,
-    losses,
-    matmul,
-    normalization,
-    optimizers,
-    pooling,
-    randomness,
-    reductions,
-)
+import importlib
+import pkgutil
+
 from gingham.lowering.registry import Lowering
 
-LOWERINGS = [
-    lowering
-    for family in (
-        *(activations, arithmetic, convolution, indexing, losses, matmul),
-        *(normalization, optimizers, pooling, randomness, reductions),
+
+def _registered() -> list[Lowering]:
+    """Every lowering that a module here names, alone or in a tuple."""
+    modules = (
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
     )
-    for lowering in vars(family).values()
-    if isinstance(lowering, Lowering)
-]
+    named = (value for module in modules for value in vars(module).values())
+    items = (item for value in named for item in (value if isinstance(value, tuple) else [value]))
+    return list(dict.fromkeys(item for item in items if isinstance(item, Lowering)))
+
+
+LOWERINGS = _registered()

@@ -1,14 +1,14 @@
-"""Activation functions and their gradients, softmax included."""
+"""Activation functions and their gradients."""
 
 import math
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
-from gingham.graph.dtypes import DType
 from gingham.graph.expr import Expr, select
 from gingham.graph.values import Value
 from gingham.lowering import operands as op
-from gingham.lowering.operands import apply, exp, pointwise, reduce_dims
+from gingham.lowering.operands import apply, exp, pointwise
+from gingham.lowering.rearranging import concatenate, narrowed
 from gingham.lowering.registry import lowering, require
 from gingham.lowering.strides import like_operands
 
@@ -115,42 +115,80 @@ def gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
     return grad * (cdf + x * density)
 
 
-def _below_maximum(x: Value, dim: int, half_to_float: bool) -> tuple[Value, list[int]]:
-    """Subtract each row's maximum, so that `exp` cannot overflow."""
+@pointwise("threshold", types="float")
+def threshold(x: Expr, bound: Expr, value: Expr) -> Expr:
+    return select(x <= bound, value, x)
+
+
+def _ramp(x: Expr) -> Expr:
+    return ex.minimum(ex.maximum(x + 3, 0), 6) / 6
+
+
+hardsigmoid = pointwise("hardsigmoid", types="float")(_ramp)
+hardswish = pointwise("hardswish", types="float")(lambda x: x * _ramp(x))
+hardshrink = pointwise("hardshrink", types="float")(lambda x, gap: select(abs(x) <= gap, 0, x))
+mish = pointwise("mish", types="float")(lambda x: x * op.tanh(op.log1p(exp(x))))
+
+
+@pointwise("hardsigmoid_backward", 2, "float")
+def hardsigmoid_backward(grad: Expr, x: Expr) -> Expr:
+    return select(abs(x) < 3, grad / 6, 0)
+
+
+@pointwise("hardswish_backward", 2, "float")
+def hardswish_backward(grad: Expr, x: Expr) -> Expr:
+    return select(x <= -3, 0, select(x < 3, grad * (x / 3 + 0.5), grad))
+
+
+@pointwise("softshrink", types="float", accepts=lambda x, gap: gap >= 0, numbers_must_fit=True)
+def softshrink(x: Expr, gap: Expr) -> Expr:
+    return select(abs(x) <= gap, 0, select(x > 0, x - gap, x + gap))
+
+
+@pointwise("hardshrink_backward softshrink_backward", 2, "float")
+def shrink_backward(grad: Expr, x: Expr, gap: Expr) -> Expr:
+    return select(abs(x) <= gap, 0, grad)
+
+
+@pointwise("mish_backward", 2, "float")
+def mish_backward(grad: Expr, x: Expr) -> Expr:
+    gate = op.tanh(op.log1p(exp(x)))
+    return grad * (gate + x * logistic(x) * (1 - gate * gate))
+
+
+prelu = pointwise("_prelu_kernel", types="float")(lambda x, slope: select(x > 0, x, x * slope))
+
+
+@lowering("_prelu_kernel_backward", strides=lambda views, shape: like_operands(views[1:], shape))
+def prelu_backward(grad: Value, x: Value, slope: Value) -> list[Value]:
+    op.require_floats(grad, x, slope)
+    return [
+        apply(lambda g, e, a: select(e > 0, g, g * a), grad, x, slope),
+        apply(lambda g, e, a: select(e > 0, 0, g * e), grad, x, slope),
+    ]
+
+
+def _halves(x: Value, dim: int) -> tuple[Value, Value]:
     op.require_floats(x)
-    require(not half_to_float, "half_to_float")
-    dims = [op.normalize_dim(dim, x.rank)]
-    return apply(Expr.__sub__, x, reduce_dims("max", x, dims)), dims
+    dim = op.normalize_dim(dim, x.rank)
+    require(x.rank > 0 and ix.same(x.shape[dim] % 2, 0), "a dimension that cannot be halved")
+    half = x.shape[dim] // 2
+    return narrowed(x, dim, 0, half), narrowed(x, dim, half, half)
 
 
-@lowering("_softmax")
-def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    shifted, dims = _below_maximum(x, dim, half_to_float)
-    weights = apply(exp, shifted)
-    return apply(Expr.__truediv__, weights, reduce_dims("add", weights, dims))
+@lowering("glu")
+def gated_linear(x: Value, dim: int) -> Value:
+    return apply(lambda a, b: a * logistic(b), *_halves(x, dim))
 
 
-@lowering("_log_softmax")
-def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    shifted, dims = _below_maximum(x, dim, half_to_float)
-    log_total = apply(op.log, reduce_dims("add", apply(exp, shifted), dims))
-    return apply(Expr.__sub__, shifted, log_total)
-
-
-def _backward_dims(grad: Value, y: Value, dim: int, input_dtype: DType) -> list[int]:
-    require(op.require_floats(grad, y) is input_dtype, "mixed types")
-    require(ix.same_shape(grad.shape, y.shape), "unequal shapes")
-    return [op.normalize_dim(dim, y.rank)]
-
-
-@lowering("_softmax_backward_data")
-def softmax_backward(grad: Value, y: Value, dim: int, input_dtype: DType) -> Value:
-    dims = _backward_dims(grad, y, dim, input_dtype)
-    total = reduce_dims("add", apply(Expr.__mul__, grad, y), dims)
-    return apply(lambda g, p, t: p * (g - t), grad, y, total)
-
-
-@lowering("_log_softmax_backward_data")
-def log_softmax_backward(grad: Value, y: Value, dim: int, input_dtype: DType) -> Value:
-    total = reduce_dims("add", grad, _backward_dims(grad, y, dim, input_dtype))
-    return apply(lambda g, log_p, t: g - exp(log_p) * t, grad, y, total)
+@lowering("glu_backward")
+def gated_linear_backward(grad: Value, x: Value, dim: int) -> Value:
+    linear, gate = _halves(x, dim)
+    require(grad.dtype is x.dtype and ix.same_shape(grad.shape, gate.shape), "this gradient")
+    gate = apply(logistic, gate)
+    parts = (
+        apply(Expr.__mul__, grad, gate),
+        apply(lambda g, a, s: g * a * s * (1 - s), grad, linear, gate),
+    )
+    joined: Value = concatenate(parts, dim)
+    return joined

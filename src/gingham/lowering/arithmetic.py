@@ -1,25 +1,18 @@
-"""Arithmetic, comparisons, logic, fills and copies."""
+"""Arithmetic, powers and rounding."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gingham.graph import expr as ex
-from gingham.graph.dtypes import boolean, float64, int64
+from gingham.graph.dtypes import boolean, int32
 from gingham.graph.expr import Expr, select
-from gingham.graph.index import Shape
-from gingham.graph.values import Value, compute, full
+from gingham.graph.values import Value, compute_all
+from gingham.loops.floats import format_of, has_sign, with_sign_of
 from gingham.lowering import operands as op
-from gingham.lowering.operands import Operand, apply, pointwise, sqrt
-from gingham.lowering.registry import Lowering, Outcome, lowering, require
+from gingham.lowering.halves import tensor_type
+from gingham.lowering.operands import Operand, apply, binary, pointwise, sqrt, unary
+from gingham.lowering.registry import Lowering, lowering, require
 from gingham.lowering.strides import like_first, like_operands
-
-
-def _unary(name: str, body: Callable[[Expr], Expr], types: str = "to_float") -> Lowering:
-    return pointwise(name, types=types, foreach=name)(body)
-
-
-def _binary(name: str, body: Callable[[Expr, Expr], Expr], types: str = "any") -> Lowering:
-    return pointwise(f"{name}.Tensor {name}.Scalar", inputs=2, types=types)(body)
 
 
 def _bound(name: str, body: Callable[[Expr, Expr], Expr]) -> Lowering:
@@ -28,58 +21,30 @@ def _bound(name: str, body: Callable[[Expr, Expr], Expr]) -> Lowering:
 
 
 def _rounding(name: str) -> Lowering:
-    return _unary(name, lambda x: ex.call(name, x) if x.dtype.is_float else x, "numeric")
-
-
-def _logical(name: str, body: Callable[..., Expr]) -> Lowering:
-    def lower(*values: Value) -> Value:
-        return apply(lambda *elements: body(*(x.cast(boolean) for x in elements)), *values)
-
-    return lowering(name, strides=like_operands)(lower)
+    return unary(name, lambda x: ex.call(name, x) if x.dtype.is_float else x, "numeric")
 
 
 def sign_of(x: Expr) -> Expr:
     return (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
 
 
-negative = _unary("neg", lambda x: -x, "numeric")
-absolute = _unary("abs", abs, "numeric")
+negative = unary("neg", lambda x: -x, "numeric")
+absolute = unary("abs", abs, "numeric")
 sign = pointwise("sign sgn", types="numeric", foreach="sign")(sign_of)
-reciprocal = _unary("reciprocal", lambda x: 1 / x)
-square_root = _unary("sqrt", sqrt)
-reciprocal_root = _unary("rsqrt", lambda x: 1 / sqrt(x))
-exp = _unary("exp", op.exp)
-expm1 = _unary("expm1", op.expm1)
-log = _unary("log", op.log)
-log2 = _unary("log2", lambda x: op.log(x) / math.log(2))
-log10 = _unary("log10", lambda x: op.log(x) / math.log(10))
-log1p = _unary("log1p", op.log1p)
-erf = _unary("erf", op.erf)
+reciprocal = unary("reciprocal", lambda x: 1 / x)
+square_root = unary("sqrt", sqrt)
+reciprocal_root = unary("rsqrt", lambda x: 1 / sqrt(x))
 floor, ceil, trunc, nearest = map(_rounding, ("floor", "ceil", "trunc", "round"))
-is_nan = pointwise("isnan")(Expr.is_nan)
-is_negative_infinity = pointwise("isneginf", types="float")(lambda x: x.eq(-math.inf))
-is_positive_infinity = pointwise("isposinf", types="float")(lambda x: x.eq(math.inf))
-
-equal = _binary("eq", Expr.eq)
-not_equal = _binary("ne", Expr.ne)
-less = _binary("lt", Expr.__lt__)
-less_equal = _binary("le", Expr.__le__)
-greater = _binary("gt", Expr.__gt__)
-greater_equal = _binary("ge", Expr.__ge__)
-
-bitwise_and = _binary("bitwise_and", Expr.__and__, "integral")
-bitwise_or = _binary("bitwise_or", Expr.__or__, "integral")
-bitwise_xor = _binary("bitwise_xor", Expr.__xor__, "integral")
-bitwise_not = pointwise("bitwise_not", types="integral")(Expr.__invert__)
-logical_and = _logical("logical_and", Expr.__and__)
-logical_or = _logical("logical_or", Expr.__or__)
-logical_xor = _logical("logical_xor", Expr.__xor__)
-logical_not = _logical("logical_not", Expr.__invert__)
 
 multiply = pointwise("mul.Tensor mul.Scalar", 2, foreach="mul")(Expr.__mul__)
 divide = pointwise("div.Tensor div.Scalar", 2, "to_float", foreach="div")(Expr.__truediv__)
 maximum = pointwise("maximum", 2, foreach="maximum")(ex.maximum)
 minimum = pointwise("minimum", 2, foreach="minimum")(ex.minimum)
+fmax = binary("fmax", lambda a, b: select(a.is_nan() | (b > a), b, a))
+fmin = binary("fmin", lambda a, b: select(a.is_nan() | (b < a), b, a))
+fraction = unary("frac", lambda x: x - ex.call("trunc", x), "float")
+copysign = binary("copysign", lambda a, b: with_sign_of(b, a), "to_float")
+signbit = pointwise("signbit")(lambda x: has_sign(x) if x.dtype.is_float else x < 0)
 at_least, at_most = _bound("clamp_min", ex.maximum), _bound("clamp_max", ex.minimum)
 
 
@@ -96,6 +61,12 @@ def subtract(x: Operand, other: Operand, *alpha: Expr) -> Value:
 
 
 _difference = pointwise("", 2)(lambda x, other, alpha=1: x - other * alpha)
+
+
+@lowering("rsub.Tensor", strides=lambda views, shape: like_operands(views[1::-1], shape))
+def subtract_from(x: Operand, other: Operand, alpha: Expr) -> Value:
+    difference: Value = subtract(other, x, alpha)
+    return difference
 
 
 @pointwise("addcmul", 3, "numeric", foreach="addcmul")
@@ -133,6 +104,7 @@ _POWERS: dict[float, Callable[[Expr], Expr]] = {
     -0.5: lambda x: 1 / sqrt(x),
     -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
+    4: lambda x: (x * x) * (x * x),
 }
 
 
@@ -140,6 +112,7 @@ def power_of(base: Expr, exponent: Expr) -> Expr:
     if exponent.op == "const" and exponent.attr in _POWERS:
         require(base.dtype.is_float or exponent.attr >= 0, "a negative power of integers")
         return _POWERS[exponent.attr](base)
+    require(base.dtype.is_float, "a power of integers that is not known in advance")
     magnitude = select(abs(base).eq(1), 1, op.exp(exponent * op.log(abs(base))))
     is_whole = ex.call("floor", exponent).eq(exponent)
     is_odd = is_whole & ex.call("floor", exponent * 0.5).ne(exponent * 0.5)
@@ -153,7 +126,7 @@ _power = pointwise("", 2, "numeric")(power_of)
 
 
 @lowering(
-    "pow.Tensor_Scalar pow.Tensor_Tensor",
+    "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar",
     foreach="pow",
     special={1: tuple(_POWERS)},
     strides=lambda operands, shape: like_operands(list(filter(None, operands)), shape),
@@ -166,51 +139,63 @@ def power(base: Operand, exponent: Operand) -> Value:
     return result
 
 
-@lowering("where.self", strides=like_operands)
-def where(condition: Value, if_true: Value, if_false: Value) -> Value:
-    require(condition.dtype is boolean, "a condition that is not bool")
-    dtype = op.result_type([if_true, if_false])
-    return apply(
-        lambda c, a, b: select(c, a.cast(dtype), b.cast(dtype)), condition, if_true, if_false
-    )
+@pointwise("heaviside")
+def heaviside(x: Expr, at_zero: Expr) -> Expr:
+    return select(x.eq(0), at_zero, (x > 0).cast(x.dtype))
 
 
-def _require_single(filler: Operand) -> None:
-    require(isinstance(filler, Expr) or not filler.rank, "a value with dimensions")
+@pointwise("angle", types="to_float")
+def angle(x: Expr) -> Expr:
+    return select(x.is_nan(), x, (x < 0).cast(x.dtype) * math.pi)
 
 
-@lowering("masked_fill.Scalar masked_fill.Tensor", numbers_must_fit=True)
-def masked_fill(x: Value, mask: Value, filler: Operand) -> Value:
-    require(mask.dtype is boolean, "a mask that is not bool")
-    _require_single(filler)
-    return apply(lambda old, m, new: select(m, new.cast(x.dtype), old), x, mask, filler)
+@pointwise("round.decimals", types="float")
+def round_to_decimals(x: Expr, decimals: int) -> Expr:
+    require(abs(decimals) < 38, "this many decimals")
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return ex.call("round", x / scale) * scale
+    return ex.call("round", x * scale) / scale
 
 
-@lowering("fill.Scalar fill.Tensor", strides=like_first, numbers_must_fit=True)
-def fill(x: Value, filler: Operand) -> Value:
-    _require_single(filler)
-    return op.expand(apply(lambda element: element.cast(x.dtype), filler), x.shape)
+@lowering("nan_to_num", strides=like_first)
+def nan_to_num(x: Value, nan: Expr | None, high: Expr | None, low: Expr | None) -> Value:
+    largest = tensor_type(x).largest_finite
+
+    def replace(element: Expr) -> Expr:
+        tests = element.is_nan(), element.eq(math.inf), element.eq(-math.inf)
+        for test, given, usual in zip(tests, (nan, high, low), (0, largest, -largest), strict=True):
+            element = select(test, usual if given is None else given.cast(x.dtype), element)
+        return element
+
+    return apply(replace if x.dtype.is_float else lambda element: element, x)
 
 
-@lowering("zero", foreach="zero", strides=like_first)
-def zero(x: Value) -> Value:
-    return full(x.shape, ex.const(0, x.dtype))
+@pointwise("nextafter", 2, "float")
+def next_after(x: Expr, toward: Expr) -> Expr:
+    require(not x.dtype.is_half, "a half type")
+    kind = format_of(x)
+    size, is_opposite = kind.magnitude_bits(x), has_sign(x) ^ has_sign(toward)
+    shrinks = (is_opposite | (kind.magnitude_bits(toward) < size)) & size.ne(0)
+    magnitude = select(shrinks, size - 1, size + 1).bitcast(x.dtype)
+    stepped = with_sign_of(select(size.eq(0), toward, x), magnitude)
+    is_there = size.eq(kind.magnitude_bits(toward)) & (~is_opposite | size.eq(0))
+    return select(x.is_nan() | toward.is_nan(), math.nan, select(is_there, toward, stepped))
 
 
-@lowering("copy", foreach="copy", strides=like_first)
-def copy(x: Value, source: Value, non_blocking: bool = False) -> Value:
-    return op.cast(op.expand(source, x.shape), x.dtype)
+@lowering("frexp.Tensor", strides=like_first)
+def mantissa_and_exponent(x: Value) -> Sequence[Value]:
+    require(not op.require_floats(x).is_half, "a half type")
 
+    def parts(element: Expr) -> tuple[Expr, Expr]:
+        kind = format_of(element)
+        width, size = kind.mantissa_bits, kind.magnitude_bits(element)
+        is_subnormal = size < 1 << width
+        bits = select(is_subnormal, size.cast(x.dtype).bitcast(kind.integer), size)
+        twos = (bits >> width) - (kind.bias - 1)
+        mantissa = with_sign_of(element, (bits - (twos << width)).bitcast(x.dtype))
+        exponent = select(is_subnormal, twos + (1 - kind.bias - width), twos).cast(int32)
+        is_special = size.eq(0) | (size >= kind.infinity_bits)
+        return select(is_special, element, mantissa), select(is_special, 0, exponent)
 
-@lowering("arange.start_out")
-def arange(start: Expr, end: Expr, step: Expr, out: Value) -> Outcome:
-    """`out` already has its length, which depends on the numbers."""
-    wide = float64 if any(x.dtype.is_float for x in (start, end, step)) else int64
-    require(out.dtype is not boolean, "bool")
-    require(out.dtype.is_float or not wide.is_float, "these types")
-
-    def value(position: Shape) -> Expr:
-        count = ex.from_index(position[0], wide)
-        return (start.cast(wide) + count * step.cast(wide)).cast(out.dtype)
-
-    return Outcome(writes=[(out, compute(out.shape, value))])
+    return compute_all(x.shape, lambda at: parts(x[at]))

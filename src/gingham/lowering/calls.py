@@ -21,6 +21,7 @@ from gingham.graph.inlining import arrays_of
 from gingham.graph.limits import Limits
 from gingham.graph.values import Computed, Value, reachable
 from gingham.lowering import operands as op
+from gingham.lowering.halves import working_type
 from gingham.lowering.registry import Lowering, Outcome, require
 from gingham.lowering.strides import View
 
@@ -58,7 +59,11 @@ class Step:
     written: tuple[int, ...] = ()
 
     def run(
-        self, tensor: Callable[[int], Value], first_scalar: int, sizes: Sequence[Index]
+        self,
+        tensor: Callable[[int], Value],
+        first_scalar: int,
+        sizes: Sequence[Index],
+        retype: Callable[[DType], DType],
     ) -> Outcome:
         def resolve(argument: Any) -> Any:
             match argument:
@@ -68,6 +73,8 @@ class Step:
                     return ex.node("scalar", dtype, attr=first_scalar + position)
                 case SizeRef(position):
                     return sizes[position]
+                case DType():
+                    return retype(argument)
                 case tuple():
                     return tuple(map(resolve, argument))
             return argument
@@ -82,7 +89,8 @@ class Step:
         assert result
         require(ix.same_shape(result.shape, target.shape), "a result that does not fit in place")
         require(op.category(result.dtype) <= op.category(target.dtype), "a lossy cast in place")
-        return Outcome((), [(target, op.cast(result, target.dtype))], outcome.failed)
+        writes = [(target, op.cast(result, target.dtype)), *outcome.writes]
+        return Outcome((), writes, outcome.failed)
 
 
 class Call:
@@ -124,26 +132,34 @@ class Call:
         # All that a plan depends on, other than the sizes that may become symbolic.
         self.structure: Hashable = (self.steps, tuple(patterns), classes, scalar_count)
 
-    def _checked(self, step: Step, sizes: Sequence[int], limits: Limits) -> Step:
+    def _on_placeholders(
+        self, step: Step, sizes: Sequence[int], retype: Callable[[DType], DType]
+    ) -> tuple[Outcome, dict[Value, int]]:
         positions: dict[Value, int] = {}
 
         def placeholder(position: int) -> Value:
-            value = Value(self.views[position].shape, self.views[position].dtype)
+            value = Value(self.views[position].shape, retype(self.views[position].dtype))
             positions[value] = position
             return value
 
-        outcome = step.run(placeholder, 0, sizes)
+        return step.run(placeholder, 0, sizes, retype), positions
+
+    def _checked(self, step: Step, sizes: Sequence[int], limits: Limits) -> Step:
+        outcome, positions = self._on_placeholders(step, sizes, lambda dtype: dtype)
+        computed, places = outcome, positions
+        if any(value.dtype.is_half for value in [*positions, *filter(None, outcome.results)]):
+            computed, places = self._on_placeholders(step, sizes, working_type)
         if not limits.has_float64:
-            require(not _computes_in_float64(outcome), "float64, which this device lacks")
-        storages = {value: self.views[position] for value, position in positions.items()}
-        require(_can_be_bound(outcome, storages, limits), "tensors too large for this device")
+            require(not _computes_in_float64(computed), "float64, which this device lacks")
+        storages = {value: self.views[position] for value, position in places.items()}
+        require(_can_be_bound(computed, storages, limits), "tensors too large for this device")
         operands = self._operands_of(step.arguments)
         results: list[int | None] = []
         for result in outcome.results:
             results.append(len(self.views) if result else None)
             if result:
                 shape = tuple(map(int, result.shape))
-                strides = step.lowering.strides(operands, shape)
+                strides = (outcome.strides or step.lowering.strides)(operands, shape)
                 self.views.append(View(result.dtype, shape, strides, 0, int(result.numel)))
         written = tuple(positions[target] for target, _ in outcome.writes)
         used = tuple(positions.values())

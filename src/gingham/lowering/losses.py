@@ -104,9 +104,12 @@ def _loss(term: Callable[..., Expr], reduction: int, x: Value, *others: Value | 
     """Reduce `term(x, *others)`, in which an absent operand is 1."""
     dtype = op.require_floats(x, *others)
     operands = (op.expand(other or ex.const(1, dtype), x.shape) for other in others)
-    terms = apply(term, x, *operands)
+    return reduced(apply(term, x, *operands), reduction)
+
+
+def reduced(terms: Value, reduction: int) -> Value:
     if reduction == MEAN:
-        return op.mean_dims(terms, range(x.rank), keepdim=False)
+        return op.mean_dims(terms, range(terms.rank), keepdim=False)
     return reduce_all("add", terms) if reduction == SUM else terms
 
 

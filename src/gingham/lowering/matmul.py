@@ -1,12 +1,13 @@
 """Matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.dtypes import boolean
 from gingham.graph.expr import Expr
-from gingham.graph.values import Value, contract
+from gingham.graph.index import Shape
+from gingham.graph.values import Value, compute, contract
 from gingham.lowering import operands as op
 from gingham.lowering.registry import Lowering, lowering, require
 
@@ -29,11 +30,25 @@ def _plain(name: str, ranks: tuple[int, int]) -> Lowering:
     return lowering(name)(lambda left, right: _product(left, right, ranks))
 
 
-def _with_addend(name: str, ranks: tuple[int, int]) -> Lowering:
+def _sum_of_products(left: Value, right: Value) -> Value:
+    product = _product(left, right, (3, 3))
+    return contract(
+        product.shape[1:],
+        left.shape[::2],
+        lambda at, step: (left[step[0], at[0], step[1]], right[(*step, at[1])]),
+    )
+
+
+def _outer(left: Value, right: Value) -> Value:
+    require(left.rank == right.rank == 1 and left.dtype is right.dtype, "these vectors")
+    return compute(left.shape + right.shape, lambda at: left[at[:1]] * right[at[1:]])
+
+
+def _with_addend(name: str, multiply: Callable[[Value, Value], Value]) -> Lowering:
     # With beta 0 the addend is ignored, even if it is NaN; so is the product with alpha 0.
     @lowering(name, special={3: (0, 1), 4: (0, 1)})
     def add_product(addend: Value, left: Value, right: Value, beta: Expr, alpha: Expr) -> Value:
-        product = _product(left, right, ranks)
+        product = multiply(left, right)
         dtype = op.require_floats(addend, product)
 
         def scaled(factor: Expr, x: Expr) -> Expr:
@@ -45,13 +60,30 @@ def _with_addend(name: str, ranks: tuple[int, int]) -> Lowering:
     return add_product
 
 
-dot = _plain("dot", (1, 1))
+dot = _plain("dot vdot", (1, 1))
 mv = _plain("mv", (2, 1))
 mm = _plain("mm", (2, 2))
 bmm = _plain("bmm", (3, 3))
-addmv = _with_addend("addmv", (2, 1))
-addmm = _with_addend("addmm", (2, 2))
-baddbmm = _with_addend("baddbmm", (3, 3))
+addmv = _with_addend("addmv", mv)
+addmm = _with_addend("addmm", mm)
+baddbmm = _with_addend("baddbmm", bmm)
+addbmm = _with_addend("addbmm", _sum_of_products)
+addr = _with_addend("addr", _outer)
+
+
+@lowering("linalg_cross")
+def cross(left: Value, right: Value, dim: int) -> Value:
+    require(
+        left.rank == right.rank > 0 and left.dtype is right.dtype is not boolean, "these vectors"
+    )
+    dim = op.normalize_dim(dim, left.rank)
+    require(ix.same(left.shape[dim], 3) and ix.same(right.shape[dim], 3), "a length other than 3")
+
+    def component(at: Shape) -> Expr:
+        first, second = (op.replaced(at, dim, (at[dim] + step) % 3) for step in (1, 2))
+        return left[first] * right[second] - left[second] * right[first]
+
+    return compute(op.broadcast_shapes([left.shape, right.shape]), component)
 
 
 def _require_layer(x: Value, weight: Value, other: Value | None) -> None:

@@ -1,17 +1,39 @@
-"""Batch and layer normalization."""
+"""Batch, layer, group and weight normalization."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
+from gingham.graph.dtypes import float32, uint8
 from gingham.graph.expr import Expr
-from gingham.graph.index import Shape
-from gingham.graph.values import Value, full
+from gingham.graph.index import Index, Shape
+from gingham.graph.values import Value
 from gingham.lowering import operands as op
 from gingham.lowering.operands import apply, mean_dims, reduce_dims
 from gingham.lowering.reductions import squared_deviations
 from gingham.lowering.registry import Outcome, lowering, require
 from gingham.lowering.strides import channels_last_if
+
+
+def _mixed(count: int) -> Callable[[Callable[..., Outcome]], Callable[..., Outcome]]:
+    """The first `count` operands, and the first result, may be half beside float32 parameters."""
+
+    def wrap(function: Callable[..., Outcome]) -> Callable[..., Outcome]:
+        def lower(*arguments: Any) -> Outcome:
+            dtype, rest = op.require_floats(*arguments[:count]), arguments[count:]
+            if not (
+                dtype.is_half and any(isinstance(x, Value) and x.dtype is float32 for x in rest)
+            ):
+                return function(*arguments)
+            outcome = function(*(op.cast(x, float32) for x in arguments[:count]), *rest)
+            first, *others = outcome.results
+            return replace(outcome, results=[first and op.cast(first, dtype), *others])
+
+        return lower
+
+    return wrap
 
 
 def _inverse_deviation(variance: Value, eps: Expr) -> Value:
@@ -34,7 +56,8 @@ def _per_channel(x: Value, *vectors: Value | None) -> list[Value | None]:
     return [v and op.reshape(v, (x.shape[1], *[1] * (x.rank - 2))) for v in vectors]
 
 
-@lowering("native_batch_norm", strides=channels_last_if(0))
+@lowering("native_batch_norm _native_batch_norm_legit", strides=channels_last_if(0))
+@_mixed(1)
 def batch_norm(
     x: Value,
     weight: Value | None,
@@ -50,7 +73,7 @@ def batch_norm(
     if not training:
         require(mean is not None, "no running statistics")
         assert mean and variance
-        nothing = full((0,), ex.const(0, x.dtype))
+        nothing = op.zeros((0,), x.dtype)
         y = _normalized(x, mean, _inverse_deviation(variance, eps), scale, shift)
         return Outcome([y, nothing, nothing])
 
@@ -71,6 +94,7 @@ def batch_norm(
 
 
 @lowering("native_batch_norm_backward", strides=channels_last_if(1))
+@_mixed(2)
 def batch_norm_backward(
     grad: Value,
     x: Value,
@@ -82,7 +106,7 @@ def batch_norm_backward(
     training: bool,
     eps: Expr,
     wanted: Sequence[bool],
-) -> list[Value | None]:
+) -> Outcome:
     op.require_floats(grad, x)
     require(ix.same_shape(grad.shape, x.shape), "a gradient of this shape")
     statistics = (saved_mean, saved_inverse) if training else (running_mean, running_variance)
@@ -102,28 +126,75 @@ def batch_norm_backward(
         centered = apply(lambda g, e, m, a, b: g - a - (e - m) * b, grad, x, mean, offset, slope)
     gain = apply(Expr.__mul__, inverse, scale) if scale else inverse
     vectors = (op.reshape(v, x.shape[1:2]) for v in (apply(Expr.__mul__, moment, inverse), total))
-    return op.only(wanted, [apply(Expr.__mul__, centered, gain), *vectors])
+    return Outcome(op.only(wanted, [apply(Expr.__mul__, centered, gain), *vectors]))
+
+
+@lowering("_native_batch_norm_legit.no_stats", strides=batch_norm.strides)
+def batch_norm_alone(x: Value, weight: Value | None, bias: Value | None, *settings: Any) -> Any:
+    return batch_norm(x, weight, bias, None, None, *settings)
+
+
+@lowering("_batch_norm_with_update", strides=batch_norm.strides)
+def batch_norm_with_update(*arguments: Any) -> Outcome:
+    outcome: Outcome = batch_norm(*arguments[:5], True, *arguments[5:])
+    return replace(outcome, results=[*outcome.results, op.zeros((0,), uint8)])
+
+
+with_update_backward = lowering("batch_norm_backward", strides=batch_norm_backward.strides)(
+    lambda *arguments: batch_norm_backward(*arguments[:-1])
+)
+
+
+def _standardized(
+    x: Value, dims: Sequence[int], weight: Value | None, bias: Value | None, eps: Expr
+) -> list[Value]:
+    """The result, the mean, and the inverse of the deviation."""
+    mean = mean_dims(x, dims)
+    inverse = _inverse_deviation(mean_dims(squared_deviations(x, mean), dims), eps)
+    return [_normalized(x, mean, inverse, weight, bias), mean, inverse]
+
+
+def _standardized_backward(
+    grad: Value,
+    x: Value,
+    dims: Sequence[int],
+    statistics: Sequence[Value],
+    weight: Value | None,
+    shared_dims: Sequence[int],
+) -> list[Value]:
+    """The gradients of `x`, and of a weight and a bias that are the same along `shared_dims`."""
+    mean, inverse = statistics
+    normalized = _normalized(x, mean, inverse, None, None)
+    scaled = apply(Expr.__mul__, grad, weight) if weight else grad
+    offset = mean_dims(scaled, dims)
+    slope = mean_dims(apply(Expr.__mul__, scaled, normalized), dims)
+    terms = (scaled, normalized, offset, slope, inverse)
+    totals = (
+        reduce_dims("add", value, shared_dims, keepdim=False)
+        for value in (apply(Expr.__mul__, grad, normalized), grad)
+    )
+    return [apply(lambda g, n, a, b, r: (g - a - n * b) * r, *terms), *totals]
 
 
 def _trailing_dims(x: Value, shape: Shape, *parameters: Value | None) -> range:
     op.require_floats(x, *parameters)
-    require(0 < len(shape) <= x.rank and not x.is_empty, "this shape")
+    require(0 < len(shape) <= x.rank and 0 not in shape, "this shape")
     shapes = [x.shape[-len(shape) :], *(p.shape for p in parameters if p)]
     require(all(ix.same_shape(shape, other) for other in shapes), "unequal shapes")
     return range(x.rank - len(shape), x.rank)
 
 
 @lowering("native_layer_norm")
+@_mixed(1)
 def layer_norm(
     x: Value, shape: Shape, weight: Value | None, bias: Value | None, eps: Expr
-) -> list[Value]:
+) -> Outcome:
     dims = _trailing_dims(x, shape, weight, bias)
-    mean = mean_dims(x, dims)
-    inverse = _inverse_deviation(mean_dims(squared_deviations(x, mean), dims), eps)
-    return [_normalized(x, mean, inverse, weight, bias), mean, inverse]
+    return Outcome(_standardized(x, dims, weight, bias, eps))
 
 
 @lowering("native_layer_norm_backward")
+@_mixed(2)
 def layer_norm_backward(
     grad: Value,
     x: Value,
@@ -133,20 +204,92 @@ def layer_norm_backward(
     weight: Value | None,
     bias: Value | None,
     wanted: Sequence[bool],
-) -> list[Value | None]:
+) -> Outcome:
     dims = _trailing_dims(x, shape, weight, bias)
     op.require_floats(grad, x, mean, inverse)
     require(ix.same_shape(grad.shape, x.shape), "a gradient of this shape")
     rows = x.shape[: dims[0]] + (1,) * len(dims)
     require(all(ix.same_shape(v.shape, rows) for v in (mean, inverse)), "these statistics")
-    normalized = _normalized(x, mean, inverse, None, None)
-    scaled = apply(Expr.__mul__, grad, weight) if weight else grad
-    offset = mean_dims(scaled, dims)
-    slope = mean_dims(apply(Expr.__mul__, scaled, normalized), dims)
-    terms = (scaled, normalized, offset, slope, inverse)
-    x_gradient = apply(lambda g, n, a, b, r: (g - a - n * b) * r, *terms)
-    totals = (
-        reduce_dims("add", value, range(dims[0]), keepdim=False)
-        for value in (apply(Expr.__mul__, grad, normalized), grad)
+    gradients = _standardized_backward(grad, x, dims, (mean, inverse), weight, range(dims[0]))
+    return Outcome(op.only(wanted, gradients))
+
+
+class _Groups:
+    """Shapes a group norm's tensors as (batch, group, channel, pixel)."""
+
+    def __init__(self, x: Value, batch: Index, channels: Index, pixels: Index, count: int) -> None:
+        require(count > 0 and not channels % count and channels * pixels != 0, "these groups")
+        require(
+            x.rank > 1
+            and ix.same_shape(
+                (*x.shape[:2], x.numel), (batch, channels, batch * channels * pixels)
+            ),
+            "these sizes",
+        )
+        self.shape, self._channels = (batch, count, channels // count, pixels), channels
+
+    def parameter(self, vector: Value | None) -> Value | None:
+        require(not vector or ix.same_shape(vector.shape, (self._channels,)), "this parameter")
+        return vector and op.reshape(vector, (*self.shape[1:3], 1))
+
+
+@lowering("native_group_norm", strides=channels_last_if(0))
+@_mixed(1)
+def group_norm(x: Value, weight: Value | None, bias: Value | None, *sizes_and_eps: Any) -> Outcome:
+    op.require_floats(x, weight, bias)
+    *sizes, eps = sizes_and_eps
+    groups = _Groups(x, *sizes)
+    parameters = groups.parameter(weight), groups.parameter(bias)
+    y, *statistics = _standardized(op.reshape(x, groups.shape), (2, 3), *parameters, eps)
+    return Outcome([op.reshape(y, x.shape), *(op.reshape(v, groups.shape[:2]) for v in statistics)])
+
+
+@lowering("native_group_norm_backward", strides=channels_last_if(1))
+@_mixed(2)
+def group_norm_backward(
+    grad: Value, x: Value, mean: Value, inverse: Value, weight: Value | None, *sizes_and_wanted: Any
+) -> Outcome:
+    op.require_floats(grad, x, mean, inverse, weight)
+    *sizes, wanted = sizes_and_wanted
+    groups = _Groups(x, *sizes)
+    require(ix.same_shape(grad.shape, x.shape), "a gradient of this shape")
+    require(
+        all(ix.same_shape(v.shape, groups.shape[:2]) for v in (mean, inverse)), "these statistics"
     )
-    return op.only(wanted, [x_gradient, *totals])
+    statistics = [op.reshape(v, (*v.shape, 1, 1)) for v in (mean, inverse)]
+    grouped = op.reshape(grad, groups.shape), op.reshape(x, groups.shape)
+    first, *vectors = _standardized_backward(
+        *grouped, (2, 3), statistics, groups.parameter(weight), (0, 3)
+    )
+    return Outcome(op.only(wanted, [op.reshape(first, x.shape), *map(op.flattened, vectors)]))
+
+
+def _other_dims(direction: Value, length: Value, dim: int) -> list[int]:
+    require(not op.require_floats(direction, length).is_half, "a half type")
+    require(0 <= dim < direction.rank and not direction.is_empty, "this dimension")
+    wanted = op.replaced((1,) * direction.rank, dim, direction.shape[dim])
+    require(ix.same_shape(length.shape, wanted), "lengths of this shape")
+    return [other for other in range(direction.rank) if other != dim]
+
+
+@lowering("_weight_norm_interface")
+def weight_norm(direction: Value, length: Value, dim: int) -> list[Value]:
+    squares = apply(lambda v: v * v, direction)
+    norm = apply(op.sqrt, reduce_dims("add", squares, _other_dims(direction, length, dim)))
+    return [apply(lambda v, g, n: v * (g / n), direction, length, norm), norm]
+
+
+@lowering("_weight_norm_interface_backward")
+def weight_norm_backward(
+    grad: Value, direction: Value, length: Value, norm: Value, dim: int
+) -> list[Value]:
+    total = reduce_dims(
+        "add", apply(Expr.__mul__, grad, direction), _other_dims(direction, length, dim)
+    )
+    along = apply(Expr.__truediv__, total, norm)
+    return [
+        apply(
+            lambda d, v, g, n, a: g / n * (d - v * (a / n)), grad, direction, length, norm, along
+        ),
+        along,
+    ]

@@ -1,19 +1,22 @@
 """PyTorch's rules for operands: promotion, broadcasting and dimensions."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
-from gingham.graph.dtypes import DType, float32, int16, uint8
+from gingham.graph.dtypes import DType, float32, float64, int16, uint8
 from gingham.graph.expr import Expr
 from gingham.graph.index import Index, Shape
-from gingham.graph.values import Value, compute, reduce
+from gingham.graph.values import Value, compute, full, reduce, unrolled
 from gingham.lowering.registry import Lowering, require
 from gingham.lowering.strides import like_operands
 
 Operand = Value | Expr
+# A fold of this many steps or fewer becomes a map, which fuses with its neighbours.
+UNROLLED_STEPS = 9
 
 
 def category(dtype: DType) -> int:
@@ -23,6 +26,8 @@ def category(dtype: DType) -> int:
 def promote(left: DType, right: DType) -> DType:
     if {left.kind, right.kind} == {"signed", "unsigned"} and left.size == right.size:
         return int16
+    if left.is_half and right.is_half and left is not right:
+        return float32
     return max(left, right, key=lambda dtype: (category(dtype), dtype.size, dtype is not uint8))
 
 
@@ -72,7 +77,7 @@ def cast(value: Value, dtype: DType) -> Value:
 
 def reshape(value: Value, shape: Shape) -> Value:
     if value.is_empty:
-        return compute(shape, lambda _: ex.const(0, value.dtype))
+        return zeros(shape, value.dtype)
     own = ix.dense_strides(shape)
     return compute(shape, lambda position: value[ix.unflatten(ix.dot(position, own), value.shape)])
 
@@ -85,6 +90,38 @@ def normalize_dim(dim: int, rank: int) -> int:
 
 def replaced(position: Shape, dim: int, index: Index) -> Shape:
     return (*position[:dim], index, *position[dim + 1 :])
+
+
+def moved(value: Value, dim: int, to: int) -> Value:
+    """The view with one dimension in another place."""
+    order = list(range(value.rank))
+    order.insert(to % value.rank, order.pop(dim))
+    shape = (value.shape[own] for own in order)
+    return compute(shape, lambda at: value[[at[order.index(own)] for own in range(value.rank)]])
+
+
+def at_least_1d(value: Value) -> Value:
+    return value if value.rank else reshape(value, (1,))
+
+
+def flattened(value: Value) -> Value:
+    return reshape(value, (value.numel,))
+
+
+def zeros(shape: Shape, dtype: DType) -> Value:
+    return full(shape, ex.const(0, dtype))
+
+
+def any_of(*flags: Value) -> Value:
+    """One bool: whether any element of any of these is true."""
+    totals = (reduce_all("max", flag) for flag in flags)
+    return apply(lambda *found: functools.reduce(Expr.__or__, found), *totals)
+
+
+def fold(name: str, shape: Shape, steps: Shape, body: Callable[[Shape, Shape], Expr]) -> Value:
+    """`reduce`, as straight-line code where the steps are few."""
+    is_small = all(isinstance(n, int) for n in steps) and 0 < ix.product(steps) <= UNROLLED_STEPS
+    return (unrolled if is_small else reduce)(name, shape, steps, body)
 
 
 def reduce_dims(op: str, value: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
@@ -123,8 +160,21 @@ def require_floats(*values: Value | None) -> DType:
 
 def function(name: str, x: Expr) -> Expr:
     """One of the functions that `loops.functions` expands."""
-    require(x.dtype is float32, f"{name} in {x.dtype}")
+    require(x.dtype.is_float, f"{name} in {x.dtype}")
     return ex.call(name, x)
+
+
+def periodic(name: str, *operands: Expr) -> Expr:
+    require(operands[0].dtype is not float64, f"{name} in float64")
+    return ex.call(name, *operands)
+
+
+def floor(x: Expr) -> Expr:
+    return ex.call("floor", x)
+
+
+def is_finite(x: Expr) -> Expr:
+    return abs(x) < math.inf
 
 
 exp = functools.partial(function, "exp")
@@ -133,6 +183,8 @@ log = functools.partial(function, "log")
 log1p = functools.partial(function, "log1p")
 tanh = functools.partial(function, "tanh")
 erf = functools.partial(function, "erf")
+sin = functools.partial(periodic, "sin")
+cos = functools.partial(periodic, "cos")
 
 
 def sqrt(x: Expr) -> Expr:
@@ -173,3 +225,11 @@ def pointwise(
         return Lowering(lower, tuple(names.split()), **{"strides": strides, **options})
 
     return register
+
+
+def unary(names: str, body: Callable[[Expr], Expr], types: str = "to_float") -> Lowering:
+    return pointwise(names, types=types, foreach=names.split()[0])(body)
+
+
+def binary(name: str, body: Callable[[Expr, Expr], Expr], types: str = "any") -> Lowering:
+    return pointwise(f"{name} {name}.Tensor {name}.Scalar", inputs=2, types=types)(body)

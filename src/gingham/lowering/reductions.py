@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
@@ -15,6 +16,8 @@ from gingham.lowering.operands import apply, mean_dims, reduce_dims
 from gingham.lowering.registry import Lowering, lowering, require
 
 Dims = Sequence[int] | int | None
+# What PyTorch adds to a norm before dividing by it.
+_RENORM_MARGIN = 1e-7
 
 
 def _dims(x: Value, dims: Dims) -> list[int]:
@@ -28,8 +31,9 @@ def _dims(x: Value, dims: Dims) -> list[int]:
 
 
 def _nonempty_dims(x: Value, dims: Dims) -> list[int]:
-    require(not x.is_empty, "an empty tensor")
-    return _dims(x, dims)
+    folded = _dims(x, dims)
+    require(all(x.shape[dim] != 0 for dim in folded), "an empty dimension")
+    return folded
 
 
 def _accumulated(fold: str, x: Value, dims: Dims, keepdim: bool, dtype: DType | None) -> Value:
@@ -91,9 +95,12 @@ min_dim = lowering("min.dim")(lambda *arguments: _extreme_and_place("min", *argu
 
 
 def _truth(name: str, fold: str) -> Lowering:
-    @lowering(f"{name} {name}.dim")
-    def truth(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-        found = reduce_dims(fold, op.cast(x, boolean), _dims(x, dim), keepdim)
+    @lowering(f"{name} {name}.dim {name}.dims")
+    def truth(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+        """Here an empty list means no dimension."""
+        found = reduce_dims(
+            fold, op.cast(x, boolean), [] if dims == () else _dims(x, dims), keepdim
+        )
         return op.cast(found, uint8 if x.dtype is uint8 else boolean)
 
     return truth
@@ -103,10 +110,34 @@ any_true, all_true = _truth("any", "max"), _truth("all", "min")
 _ORDERS = {1: (0, 1, 2, math.inf, -math.inf)}
 
 
+@lowering("aminmax")
+def both_extremes(x: Value, dim: int | None, keepdim: bool) -> list[Value]:
+    return [smallest(x, dim, keepdim), largest(x, dim, keepdim)]
+
+
+@lowering("count_nonzero.dim_IntList")
+def count_nonzero(x: Value, dims: Dims) -> Value:
+    return _accumulated("add", op.cast(x, boolean), dims, False, int64)
+
+
+@lowering("nansum")
+def sum_of_numbers(x: Value, *arguments: Any) -> Value:
+    return _accumulated("add", apply(lambda e: select(e.is_nan(), 0, e), x), *arguments)
+
+
+@lowering("trace")
+def trace(x: Value) -> Value:
+    require(x.rank == 2 and x.dtype is not boolean, "this tensor")
+    diagonal = compute([ix.minimum(*x.shape)], lambda at: x[at * 2])
+    return _accumulated("add", diagonal, None, False, None)
+
+
 @lowering("linalg_vector_norm", special=_ORDERS)
 def vector_norm(x: Value, order: Expr, dims: Dims, keepdim: bool, dtype: DType | None) -> Value:
-    require(op.require_floats(x) is (dtype or x.dtype), "another result type")
-    folded = _nonempty_dims(x, dims)
+    require(op.promote(op.require_floats(x), dtype or x.dtype) is (dtype or x.dtype), "this type")
+    x = op.cast(x, dtype or x.dtype)
+    has_identity = order.op == "const" and 0 <= order.attr < math.inf
+    folded = (_dims if has_identity else _nonempty_dims)(x, dims)
     order = order.cast(x.dtype)
     if order.is_const(math.inf) or order.is_const(-math.inf):
         return reduce_dims("max" if order.attr > 0 else "min", apply(abs, x), folded, keepdim)
@@ -115,6 +146,24 @@ def vector_norm(x: Value, order: Expr, dims: Dims, keepdim: bool, dtype: DType |
     total = reduce_dims("add", apply(lambda e: power_of(abs(e), order), x), folded, keepdim)
     root = ex.const(1 / order.attr, x.dtype) if order.op == "const" else 1 / order
     return apply(lambda e: power_of(e, root), total)
+
+
+@lowering("norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", special=_ORDERS)
+def norm(
+    x: Value, order: Expr | None, dims: Dims, keepdim: bool, dtype: DType | None = None
+) -> Value:
+    found: Value = vector_norm(
+        x, ex.const(2, int64) if order is None else order, dims, keepdim, dtype
+    )
+    return found
+
+
+@lowering("renorm", special=_ORDERS, accepts=lambda x, order, dim, most: order > 0 and most >= 0)
+def renormalize(x: Value, order: Expr, dim: int, most: Expr) -> Value:
+    require(x.rank > 1, "fewer than two dimensions")
+    others = [other for other in range(x.rank) if other != op.normalize_dim(dim, x.rank)]
+    norms, most = vector_norm(x, order, others, True, None), most.cast(x.dtype)
+    return apply(lambda e, n: e * select(n > most, most / (n + _RENORM_MARGIN), 1), x, norms)
 
 
 @lowering("", foreach="norm", special=_ORDERS)
@@ -131,9 +180,8 @@ def squared_deviations(x: Value, mean: Value) -> Value:
 @lowering("var.correction", special={2: (0, 1)})
 def variance(x: Value, dims: Dims, correction: Expr | None, keepdim: bool) -> Value:
     dtype = op.require_floats(x)
-    folded = _nonempty_dims(x, dims)
+    folded = _dims(x, dims)
     count = ix.product(x.shape[dim] for dim in folded)
-    require(count > 1, "too few elements")
     freedom = ex.from_index(count, dtype) - (1 if correction is None else correction.cast(dtype))
     total = reduce_dims("add", squared_deviations(x, mean_dims(x, folded)), folded, keepdim)
     return apply(lambda e: e / ex.maximum(freedom, 0), total)
@@ -142,3 +190,14 @@ def variance(x: Value, dims: Dims, correction: Expr | None, keepdim: bool) -> Va
 @lowering("std.correction", special=variance.special)
 def deviation(x: Value, dims: Dims, correction: Expr | None, keepdim: bool) -> Value:
     return apply(op.sqrt, variance(x, dims, correction, keepdim))
+
+
+def _with_mean(name: str, spread: Lowering) -> Lowering:
+    @lowering(f"{name}_mean.correction", special=spread.special)
+    def both(x: Value, dims: Dims, correction: Expr | None, keepdim: bool) -> list[Value]:
+        return [spread(x, dims, correction, keepdim), mean(x, dims, keepdim, None)]
+
+    return both
+
+
+variance_and_mean, deviation_and_mean = _with_mean("var", variance), _with_mean("std", deviation)

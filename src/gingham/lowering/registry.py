@@ -26,6 +26,8 @@ class Outcome:
     writes: Sequence[tuple[Value, Value]] = ()
     # One bool: true if the data is such that PyTorch would raise.
     failed: Value | None = None
+    # In place of the lowering's rule, where the results' strides depend on its other arguments.
+    strides: StrideRule | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,7 @@ class Lowering:
     # Whether the ops in `names` take lists too, and `function` one element of each.
     over_lists: bool = False
     # Argument position -> the values that are compiled in, since they change what is computed.
+    # An integer argument that is listed here is passed at run time too, like any other number.
     special: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
     # Whether a call's numbers are valid, where PyTorch checks them.
     accepts: Callable[..., bool] | None = None

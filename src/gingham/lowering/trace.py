@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gingham.graph.index import Index
 from gingham.graph.values import Check, Computed, Graph, Input, Output, Value, copy
 from gingham.lowering.calls import Call
+from gingham.lowering.halves import narrow, stored_type, widen, working_type
 from gingham.lowering.storages import SymbolicView, Version, read, write
 
 
@@ -63,7 +64,7 @@ def _symbolic_views(call: Call, numbers: Iterator[Index]) -> Iterator[SymbolicVi
     for view in call.views:
         shape = tuple(itertools.islice(numbers, len(view.shape)))
         strides = tuple(itertools.islice(numbers, len(view.shape)))
-        yield SymbolicView(view.dtype, shape, strides, next(numbers), next(numbers))
+        yield SymbolicView(stored_type(view.dtype), shape, strides, next(numbers), next(numbers))
 
 
 def _lower(
@@ -74,16 +75,20 @@ def _lower(
     sizes: list[Index],
 ) -> list[Value]:
     """Bring `versions` up to date, and return the flags of the call's checks."""
+
+    def operand(position: int) -> Value:
+        slot, view = tensors[position]
+        return widen(read(versions[slot], view), call.views[position].dtype)
+
     flags = []
     for step in call.steps:
-        outcome = step.run(
-            lambda n: read(versions[tensors[n][0]], tensors[n][1]), first_scalar, sizes
-        )
+        outcome = step.run(operand, first_scalar, sizes, working_type)
         values = [*outcome.results, *(value for _, value in outcome.writes)]
         for target, value in zip(step.results + step.written, values, strict=True):
             if target is not None and value:
                 slot, view = tensors[target]
-                versions[slot] = write(versions[slot], view, value)
+                stored = narrow(value, call.views[target].dtype)
+                versions[slot] = write(versions[slot], view, stored)
         if outcome.failed:
             flags.append(outcome.failed)
     return flags

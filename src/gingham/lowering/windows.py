@@ -1,6 +1,6 @@
 """The geometry that convolution and pooling share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gingham.graph import expr as ex
@@ -8,6 +8,7 @@ from gingham.graph import index as ix
 from gingham.graph.expr import Expr
 from gingham.graph.index import Index, Shape
 from gingham.graph.values import Value
+from gingham.lowering.operands import fold
 from gingham.lowering.registry import require
 
 
@@ -50,3 +51,27 @@ def or_else(value: Value, position: Shape, outside: ex.Operand) -> Expr:
     """The element at `position`, or `outside` if there is none."""
     nearest = [ix.clamp(index, size) for index, size in zip(position, value.shape, strict=True)]
     return ex.select(ex.inside(position, value.shape), value[nearest], outside)
+
+
+def spread_back(
+    windows: Sequence[Window],
+    places: Shape,
+    shape: Shape,
+    share: Callable[[Shape, Shape, Shape], Expr],
+) -> Value:
+    """For each pixel of `shape`, sum `share(pixel, place, tap)` over the windows that cover it."""
+    rank = len(windows)
+    counts, sizes = places[-rank:], tuple(window.taps for window in windows)
+
+    def term(pixel: Shape, back: Shape) -> Expr:
+        covering, offsets = [], []
+        for window, index, step in zip(windows, pixel[-rank:], back, strict=True):
+            covering.append((index + window.padding) // window.stride - step)
+            offsets.append((index + window.padding) % window.stride + step * window.stride)
+        taps = [offset // w.dilation for offset, w in zip(offsets, windows, strict=True)]
+        gaps = [offset % w.dilation for offset, w in zip(offsets, windows, strict=True)]
+        covers = ex.inside((*covering, *taps, *gaps), (*counts, *sizes, *[1] * rank))
+        place = (*pixel[:-rank], *map(ix.clamp, covering, counts))
+        return ex.select(covers, share(pixel, place, tuple(taps)), 0)
+
+    return fold("add", shape, tuple(-(-w.span // w.stride) for w in windows), term)

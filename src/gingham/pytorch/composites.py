@@ -9,6 +9,9 @@ from torch import Tensor
 from gingham.pytorch import private
 from gingham.pytorch.payload import DEVICE_NAME
 
+# Every device compiles these. The CPU has no `linear_backward` to fall back on.
+_WHOLE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def _can_swap_data(left: Tensor, right: Tensor) -> bool:
     """Allows `p.data = p.to(device)`. Otherwise `Module.to` makes new parameters, untying them."""
@@ -24,7 +27,7 @@ def linear_or_its_parts(whole: Any) -> Callable[..., Any]:
 
     def linear(keys: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         is_plain = (
-            x.dtype is torch.float32 and weight.dim() == 2 and (bias is None or bias.dim() == 1)
+            x.dtype in _WHOLE_TYPES and weight.dim() == 2 and (bias is None or bias.dim() == 1)
         )
         if is_plain and not private.is_transforming():
             return whole.call_boxed(keys, x, weight, bias)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gingham.pytorch import private
-from gingham.pytorch.backend import Backend, host_twin, mixed_devices, require_index_zero
+from gingham.pytorch.backend import Backend, extent, host_twin, mixed_devices, require_index_zero
 from gingham.pytorch.core import as_storage
 from gingham.pytorch.payload import DEVICE_NAME, is_ours, payload_of, set_view
 from gingham.runtime.journal import Detail
@@ -109,7 +109,8 @@ class _HostCall:
         for tensor, host in self._twins.values():
             if host.untyped_storage().data_ptr() not in self._lent:
                 if host.shape != tensor.shape:
-                    tensor.resize_(host.shape).as_strided_(host.shape, host.stride())
+                    length = extent(host.shape, host.stride())
+                    tensor.resize_(length).as_strided_(host.shape, host.stride())
                     tensor.copy_(host)
             elif (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
                 _view_like(tensor, tensor.untyped_storage(), host)

@@ -11,6 +11,7 @@ from gingham.lowering import LOWERINGS
 from gingham.pytorch import private
 from gingham.pytorch.backend import Backend
 from gingham.pytorch.composites import COMPOSITES, linear_or_its_parts
+from gingham.pytorch.counting import counting_kernels
 from gingham.pytorch.fallback import fall_back
 from gingham.pytorch.payload import is_ours
 from gingham.pytorch.recorder import recorder
@@ -40,6 +41,7 @@ def register_kernels(backend: Backend) -> list[torch.library.Library]:
         for name, out_form in _out_forms(op):
             kernels.setdefault(name, _through_result(op.overload, out_form, on_host))
     kernels |= Transfers(backend, kernels).kernels()
+    kernels |= counting_kernels(kernels, on_host)
     kernels |= {name: private.cpu_kernel(private.find_op(name)) for name in _VIEW_OPS}
     for name in _ops_with_composite_and_cpu_kernels():
         kernels.setdefault(
@@ -73,8 +75,13 @@ def _lowered_ops() -> Iterator[tuple[str, Op]]:
             packet, dot, overload = name.partition(".")
             for form in (name, f"{packet}_{dot}{overload}"):
                 op = private.find_op(form)
-                if op and _is_recordable(form, op):
+                if op and _is_recordable(form, op) and _takes_the_same(op, private.find_op(name)):
                     yield form, Op(op, lowering, over_lists)
+
+
+def _takes_the_same(op: Any, functional: Any) -> bool:
+    """`polygamma_` has its arguments in another order than `polygamma`."""
+    return len({private.schema(form).arguments[0].name for form in (op, functional or op)}) == 1
 
 
 def _is_recordable(name: str, op: Any) -> bool:
@@ -91,29 +98,36 @@ def _is_recordable(name: str, op: Any) -> bool:
 
 
 def _out_forms(op: Op) -> Iterator[tuple[str, Any]]:
-    if op.is_mutable or op.over_lists or op.return_count != 1:
+    if private.schema(op.overload).is_mutable or op.over_lists:
         return
     packet = op.overload.overloadpacket
     wanted = [(item.name, str(item.type)) for item in private.schema(op.overload).arguments]
     for overload in packet.overloads():
         form = getattr(packet, overload)
-        *arguments, out = private.schema(form).arguments or [None]
-        if out and out.is_out and [(item.name, str(item.type)) for item in arguments] == wanted:
+        arguments = private.schema(form).arguments
+        given = [(item.name, str(item.type)) for item in arguments if not item.is_out]
+        if given == wanted and len(arguments) > len(given):
             yield f"{packet.__name__}.{overload}", form
 
 
 def _through_result(functional: Any, out_form: Any, on_host: Kernel) -> Kernel:
     """An `out=` op is the functional one and a copy, which fuses away."""
-    name = private.schema(out_form).arguments[-1].name
+    names = [item.name for item in private.schema(out_form).arguments if item.is_out]
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        out = kwargs.pop(name)
-        result = functional(*args, **kwargs)
-        if out.dtype is not result.dtype or not is_ours(out):
-            return on_host(out_form, *args, **kwargs, **{name: out})
-        if out.shape != result.shape:
-            out.resize_(result.shape).as_strided_(result.shape, result.stride())
-        return out.copy_(result)
+        outs = {name: kwargs.pop(name) for name in names}
+        results = functional(*args, **kwargs)
+        pairs = list(zip(outs.values(), results if len(names) > 1 else [results], strict=True))
+        if any(
+            result is None or out.dtype is not result.dtype or not is_ours(out)
+            for out, result in pairs
+        ):
+            return on_host(out_form, *args, **kwargs, **outs)
+        for out, result in pairs:
+            if out.shape != result.shape:
+                out.resize_(result.shape).as_strided_(result.shape, result.stride())
+            out.copy_(result)
+        return tuple(outs.values()) if len(names) > 1 else outs[names[0]]
 
     return kernel
 

@@ -15,6 +15,7 @@ from gingham.pytorch.core import Engine, require_contents
 from gingham.pytorch.cuts import LOOP_OPS, cut_before_op
 from gingham.pytorch.fallback import fall_back, takes_host_indices
 from gingham.pytorch.payload import Payload, is_ours
+from gingham.pytorch.private import NativeGenerator
 from gingham.pytorch.signatures import Fixed, Kind, Op, Parameter, Signature, make_signature
 from gingham.pytorch.tape import Entry
 
@@ -65,7 +66,10 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
             if obstacle:
                 return fall_back(backend, op.overload, args, kwargs, obstacle)
             if is_random:
-                scalars.append(_draw_key(kwargs.get("generator") or engine.generator))
+                given = (
+                    args[-1] if isinstance(args[-1], NativeGenerator) else kwargs.get("generator")
+                )
+                scalars.append(_draw_key(given or engine.generator))
 
             for position in signature.call.written:
                 payloads[position].is_pending = True
@@ -79,7 +83,7 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
                 results.append(tensor)
             engine.tape.append(Entry(signature, payloads, scalars))
 
-        if op.is_mutable:
+        if op.only_writes:
             if op.over_lists and op.in_place:
                 # For lists, autograd leaves this to the kernel.
                 torch.autograd.graph.increment_version(args[0])
@@ -145,7 +149,7 @@ def _record_with_host_tensors(
         return value.to(backend.storages.device)
 
     first = args[0][0] if isinstance(args[0], list | tuple) else args[0]
-    if op.is_mutable and isinstance(first, Tensor) and not is_ours(first):
+    if op.only_writes and isinstance(first, Tensor) and not is_ours(first):
         raise mixed_devices(op.name, first.device)
     moved = {name: uploaded(value, False) for name, value in kwargs.items()}
     return record(*(uploaded(value, False) for value in args), **moved)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gingham.graph import expr as ex
-from gingham.graph.dtypes import TENSOR_DTYPES, DType, boolean, float32, float64, int64
+from gingham.graph.dtypes import TENSOR_DTYPES, DType, boolean, float64, int64
 from gingham.graph.limits import Limits
 from gingham.lowering.calls import Call, ScalarRef, SizeRef, Step, TensorRef
 from gingham.lowering.registry import Lowering, require
@@ -22,7 +22,6 @@ from gingham.pytorch import private
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in TENSOR_DTYPES}
 _NUMBER_DTYPES = {float: float64, int: int64, bool: boolean}
-_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 class Kind(Enum):
@@ -49,11 +48,13 @@ class Parameter(NamedTuple):
     special: tuple[float, ...]
 
 
-def _kind(argument: Any) -> Kind:
+def _kind(argument: Any, is_special: bool) -> Kind:
     text = str(argument.real_type)
     if "Generator" in text:
         return Kind.GENERATOR
-    if any(word in text for word in ("Tensor", "number", "float")):
+    if any(word in text for word in ("Tensor", "number", "float")) or (
+        is_special and "int" in text
+    ):
         return Kind.DATA
     return Kind.SIZE if "SymInt" in text else Kind.PLAIN
 
@@ -64,17 +65,18 @@ class Op:
     def __init__(self, overload: Any, lowering: Lowering, over_lists: bool) -> None:
         schema = private.schema(overload)
         self.overload, self.lowering, self.over_lists = overload, lowering, over_lists
-        self.name = str(overload)
+        self.name, special = str(overload), lowering.special
         self.parameters = tuple(
-            Parameter(item.name, _kind(item), item.default_value, lowering.special.get(number, ()))
-            for number, item in enumerate(schema.arguments)
+            Parameter(item.name, _kind(item, n in special), item.default_value, special.get(n, ()))
+            for n, item in enumerate(schema.arguments)
         )
         self.by_name = {parameter.name: parameter for parameter in self.parameters}
         # PyTorch leaves out trailing arguments that have their default values.
         self.positional_defaults = [a.default_value for a in schema.arguments if not a.kwarg_only]
-        self.is_mutable = schema.is_mutable
+        # Whether it returns what it wrote to, if anything, and no new tensor.
+        self.only_writes = schema.is_mutable and all(item.alias_info for item in schema.returns)
         # `_fused_adam_` and `arange.start_out` name their own writes.
-        self.in_place = schema.name.endswith("_") and not lowering.over_lists
+        self.in_place = schema.is_mutable and schema.name.endswith("_") and not lowering.over_lists
         self.return_count = len(schema.returns)
 
 
@@ -95,11 +97,9 @@ class Signature:
         """Whether the type of the first result, or of the target, holds these numbers."""
         step = self.call.steps[0]
         dtype = self.call.views[next(n for n in step.results + step.written if n is not None)].dtype
-        if dtype is float32:
-            return not any(_LARGEST_FLOAT32 < abs(number) < math.inf for number in numbers)
-        return dtype in (boolean, float64) or all(
-            dtype.lowest <= n <= dtype.highest for n in numbers
-        )
+        if dtype.is_float:
+            return not any(dtype.largest_finite < abs(number) < math.inf for number in numbers)
+        return dtype is boolean or all(dtype.lowest <= n <= dtype.highest for n in numbers)
 
     def arguments(
         self, tensors: Iterable[torch.Tensor], scalars: Iterable[float]

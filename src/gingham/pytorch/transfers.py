@@ -21,7 +21,7 @@ from gingham.pytorch.signatures import torch_dtype
 
 aten = torch.ops.aten
 _stock_to_copy = private.composite_kernel(aten._to_copy.default)
-_NUMPY_TYPES = {torch_dtype(dtype): dtype.name for dtype in TENSOR_DTYPES}
+_NUMPY_TYPES = {torch_dtype(dtype): dtype.name for dtype in TENSOR_DTYPES if not dtype.is_half}
 
 
 def _strides_for(shape: Sequence[int], memory_format: torch.memory_format | None) -> Sequence[int]:
@@ -33,7 +33,7 @@ def _strides_for(shape: Sequence[int], memory_format: torch.memory_format | None
 class Transfers:
     def __init__(self, backend: Backend, recorders: dict[str, Callable[..., Any]]) -> None:
         self._backend = backend
-        self._record_copy = recorders["copy_"]
+        self._recorders, self._record_copy = dict(recorders), recorders["copy_"]
         self._record_range = recorders["arange.start_out"]
 
     def kernels(self) -> dict[str, Callable[..., Any]]:
@@ -43,6 +43,14 @@ class Transfers:
             "resize_": self.resize,
             "set_": self.detach_storage,
             "arange.start_out": self.arange,
+            "linspace.out": self._sized("linspace.out", lambda start, end, steps: [steps]),
+            "logspace.out": self._sized("logspace.out", lambda start, end, steps, base=10: [steps]),
+            "eye.m_out": self._sized("eye.m_out", lambda rows, columns: [rows, columns]),
+            "eye.out": lambda rows, out: aten.eye.m_out(rows, rows, out=out),
+            "randperm.generator_out": self._sized(
+                "randperm.generator_out", lambda length: [length]
+            ),
+            "_efficientzerotensor": torch.zeros,
             "copy_": self.copy,
             "_copy_from": lambda source, target, non_blocking=False: self.copy(target, source),
             "_to_copy": self.to_copy,
@@ -93,7 +101,7 @@ class Transfers:
     def arange(self, start: float, end: float, step: float = 1, *, out: Tensor) -> Tensor:
         is_valid = step and all(map(math.isfinite, (start, end))) and (end - start) / step >= 0
         is_whole = all(isinstance(number, int) for number in (start, end, step))
-        if not is_valid or not (is_whole or out.dtype in (torch.float32, torch.float64)):
+        if not is_valid or not (is_whole or out.dtype.is_floating_point):
             arguments = (start, end, step)
             fall_back(
                 self._backend, aten.arange.start_out, arguments, {"out": out}, "these numbers"
@@ -102,6 +110,15 @@ class Transfers:
         length = int(-((start - end) // step)) if is_whole else math.ceil((end - start) / step)
         self._record_range(start, end, step, out=self.resize(out, (length,)))
         return out
+
+    def _sized(self, name: str, shape_of: Callable[..., list[int]]) -> Callable[..., Any]:
+        """For a factory, whose `out` is first given its shape."""
+        record = self._recorders[name]
+
+        def kernel(*args: Any, out: Tensor, **kwargs: Any) -> Any:
+            return record(*args, **kwargs, out=self.resize(out, shape_of(*args)))
+
+        return kernel
 
     def to_copy(self, tensor: Tensor, non_blocking: bool = False, **options: Any) -> Any:
         """Asked not to block, the stock kernel would want pinned memory."""

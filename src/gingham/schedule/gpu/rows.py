@@ -65,7 +65,7 @@ class Rows:
         mapping = self._onto_own_axes(kernel)
         if mapping is None or (kernel.reduction and len(self.folds) == MOST_FOLDS):
             return None
-        if any(store.accumulate for store in kernel.stores):
+        if any(store.combine for store in kernel.stores):
             return None
         kernel = kernel.with_indices(lambda index: ix.recombine(ix.substitute(index, mapping)))
         made = {ex.load(s.target, s.indices, s.target.dtype): s.value for s in self.stores}

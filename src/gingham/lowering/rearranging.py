@@ -1,0 +1,126 @@
+"""Ops that move elements to places known in advance: joins, flips, rolls and shuffles."""
+
+from collections.abc import Callable, Sequence
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.expr import Expr, select
+from gingham.graph.index import Index, Shape
+from gingham.graph.values import Value, compute, scatter
+from gingham.lowering import operands as op
+from gingham.lowering.operands import replaced
+from gingham.lowering.registry import Lowering, lowering, require
+from gingham.lowering.strides import channels_last_if, like_first
+
+
+@lowering("cat", strides=channels_last_if())
+def concatenate(parts: Sequence[Value], dim: int) -> Value:
+    require(bool(parts) and all(part.rank for part in parts), "nothing to join")
+    dtype = op.result_type(parts)
+    # PyTorch lets a one-dimensional empty tensor join anything.
+    parts = [part for part in parts if part.shape != (0,)] or parts[:1]
+    dim = op.normalize_dim(dim, parts[0].rank)
+    rest = replaced(parts[0].shape, dim, 0)
+    require(all(part.rank == len(rest) for part in parts), "unequal ranks")
+    require(all(ix.same_shape(replaced(p.shape, dim, 0), rest) for p in parts), "unequal shapes")
+    joined: Value | Shape = replaced(rest, dim, sum(part.shape[dim] for part in parts))
+    start: Index = 0
+    for part in [part for part in parts if not part.is_empty] or parts:
+        joined = scatter(joined, op.cast(part, dtype), _shifted(dim, start))
+        start += part.shape[dim]
+    assert isinstance(joined, Value)
+    return joined
+
+
+def _shifted(dim: int, by: Index) -> Callable[[Shape], Shape]:
+    return lambda position: replaced(position, dim, position[dim] + by)
+
+
+@lowering("flip", strides=like_first)
+def flip(x: Value, dims: Sequence[int]) -> Value:
+    flipped = {op.normalize_dim(dim, x.rank) for dim in dims}
+    require(len(flipped) == len(dims), "a repeated dimension")
+    return compute(
+        x.shape, lambda at: x[[x.shape[d] - 1 - i if d in flipped else i for d, i in enumerate(at)]]
+    )
+
+
+def _triangle(name: str, sign: int) -> Lowering:
+    @lowering(name)
+    def triangle(x: Value, diagonal: Index) -> Value:
+        require(x.rank >= 2, "fewer than two dimensions")
+
+        def element(position: Shape) -> Expr:
+            above = position[-1] - position[-2] - diagonal
+            return select(ex.from_index(above * sign) >= 0, x[position], 0)
+
+        return compute(x.shape, element)
+
+    return triangle
+
+
+upper_triangle, lower_triangle = _triangle("triu", 1), _triangle("tril", -1)
+
+
+def along(x: Value, dim: int, size: Index, source: Callable[[Index], Index]) -> Value:
+    """Place `i` of the new dimension holds place `source(i)` of the old."""
+    return compute(replaced(x.shape, dim, size), lambda at: x[replaced(at, dim, source(at[dim]))])
+
+
+@lowering("narrow_copy")
+def narrow_copy(x: Value, dim: int, start: Index, length: Index) -> Value:
+    require(x.rank > 0, "no dimension")
+    dim = op.normalize_dim(dim, x.rank)
+    start = start + x.shape[dim] if start < 0 else start
+    require(start >= 0 and 0 <= length <= x.shape[dim] - start, "a span outside the tensor")
+    return narrowed(x, dim, start, length)
+
+
+def narrowed(x: Value, dim: int, start: Index, length: Index) -> Value:
+    return along(x, dim, length, lambda place: place + start)
+
+
+@lowering("roll", strides=channels_last_if())
+def roll(x: Value, shifts: Shape, dims: Sequence[int]) -> Value:
+    require(len(shifts) == max(len(dims), 1) and (x.rank > 0 or not dims), "these dimensions")
+    rolled = x if dims else op.flattened(x)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        dim = op.normalize_dim(dim, rolled.rank)
+        if not x.is_empty and (kept := -shift % (size := rolled.shape[dim])):
+            parts = narrowed(rolled, dim, kept, size - kept), narrowed(rolled, dim, 0, kept)
+            rolled = concatenate(parts, dim)
+    return op.reshape(rolled, x.shape)
+
+
+def _regrouped(x: Value, split: Shape, order: Sequence[int], joined: Shape) -> Value:
+    """Split the last dimensions, put the parts in another order, and join them."""
+    batch = x.shape[: x.rank - len(joined)]
+    parts, first = op.reshape(x, batch + split), len(batch)
+    permuted = compute(
+        (*batch, *(split[part] for part in order)),
+        lambda at: parts[(*at[:first], *(at[first + order.index(n)] for n in range(len(order))))],
+    )
+    return op.reshape(permuted, batch + joined)
+
+
+@lowering("pixel_shuffle", strides=channels_last_if(0))
+def pixel_shuffle(x: Value, n: int) -> Value:
+    require(x.rank >= 3 and n > 0 and ix.same(x.shape[-3] % (n * n), 0), "this factor")
+    channels, height, width = x.shape[-3] // (n * n), *x.shape[-2:]
+    split = (channels, n, n, height, width)
+    return _regrouped(x, split, (0, 3, 1, 4, 2), (channels, height * n, width * n))
+
+
+@lowering("pixel_unshuffle", strides=channels_last_if(0))
+def pixel_unshuffle(x: Value, n: int) -> Value:
+    require(x.rank >= 3 and n > 0 and not any(size % n for size in x.shape[-2:]), "this factor")
+    channels, height, width = x.shape[-3], x.shape[-2] // n, x.shape[-1] // n
+    split = (channels, height, n, width, n)
+    return _regrouped(x, split, (0, 2, 4, 1, 3), (channels * n * n, height, width))
+
+
+@lowering("channel_shuffle", strides=channels_last_if(0))
+def channel_shuffle(x: Value, groups: Index) -> Value:
+    require(x.rank > 2 and groups > 0 and not x.shape[1] % groups, "this number of groups")
+    split = (groups, x.shape[1] // groups, *x.shape[2:])
+    return _regrouped(x, split, (1, 0, *range(2, x.rank)), x.shape[1:])

@@ -1,0 +1,129 @@
+"""Runs the float32 entries of PyTorch's own OpInfo database on the device, beside the CPU."""
+
+import functools
+import random
+import warnings
+from collections import Counter
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from support import assert_same, moved
+from torch.utils._pytree import tree_leaves, tree_map
+
+import gingham
+
+COMPILED, FALLS_BACK, DIFFERS, RAISES = "compiled", "falls back", "differs", "raises"
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    # The ops that fell back, or the error.
+    detail: str = ""
+
+
+@functools.cache
+def entries():
+    # The import would forbid any later change to `torch.backends`.
+    with mock.patch("torch.backends.disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
+
+
+def samples_of(name, most):
+    """The first sample, and a seeded choice of the others."""
+    op = entries()[name]
+    first, *others = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
+    return [first, *random.Random(name).sample(others, min(most - 1, len(others)))]
+
+
+def _arguments(name, sample, device):
+    def move(value):
+        if isinstance(value, torch.Size):
+            return value
+        if isinstance(value, str | torch.device) and str(value) == "cpu":
+            return device
+        if not torch.is_tensor(value):
+            return value
+        if value.layout is not torch.strided:
+            return value.to(device)
+        return moved(value.detach(), device).requires_grad_(value.requires_grad)
+
+    given = (sample.input, *sample.args), sample.kwargs
+    args, kwargs = tree_map(move, given, is_leaf=lambda value: isinstance(value, torch.Size))
+    if name == "tensor_split":
+        # PyTorch wants these indices on the CPU, whatever the device.
+        args = (args[0], *sample.args)
+    return args, kwargs
+
+
+def _run(name, sample, device, seed):
+    op, (args, kwargs) = entries()[name], _arguments(name, sample, device)
+    leaves = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.requires_grad]
+    torch.manual_seed(seed)
+    # Entries seed themselves, which would hide that their results are random.
+    with mock.patch("torch.manual_seed"):
+        results = op(*args, **kwargs)
+    tracked = tree_leaves(sample.output_process_fn_grad(results)) if leaves else []
+    tracked = [x for x in tracked if torch.is_tensor(x) and x.requires_grad]
+    generator = torch.Generator().manual_seed(1)
+    upstream = [
+        torch.randn(x.shape, generator=generator, dtype=x.dtype).to(x.device) for x in tracked
+    ]
+    gradients = torch.autograd.grad(tracked, leaves, upstream, allow_unused=True) if tracked else ()
+    return tree_leaves((results, gradients))
+
+
+def _kinds(results):
+    return [(x.shape, x.dtype) if torch.is_tensor(x) else type(x) for x in results]
+
+
+def _is_random(name, sample, wanted):
+    try:
+        for seed in range(1, 17 if torch.Tag.nondeterministic_seeded in _tags(name, sample) else 1):
+            assert_same(_run(name, sample, "cpu", seed), wanted)
+    except AssertionError:
+        return True
+    return False
+
+
+def _tags(name, sample):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    tags = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            tags.update(op.tags)
+            return op(*args, **kwargs or {})
+
+    with Watch():
+        _run(name, sample, "cpu", 0)
+    return tags
+
+
+def _compare(name, sample, device):
+    wanted = _run(name, sample, "cpu", 0)
+    found = [x.cpu() if torch.is_tensor(x) else x for x in _run(name, sample, device, 0)]
+    assert _kinds(found) == _kinds(wanted)
+    try:
+        assert_same(found, wanted)
+    except AssertionError:
+        # The device has its own random stream, and `empty` promises no contents.
+        if "empty" not in name and not _is_random(name, sample, wanted):
+            raise
+
+
+def judge(name, device, most_samples):
+    before = Counter(gingham.stats().fallbacks)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for sample in samples_of(name, most_samples):
+                _compare(name, sample, device)
+    except AssertionError as error:
+        return Verdict(DIFFERS, " ".join(str(error).split()))
+    except Exception as error:
+        return Verdict(RAISES, f"{type(error).__name__}: {error}")
+    fallen = sorted(Counter(gingham.stats().fallbacks) - before)
+    return Verdict(FALLS_BACK if fallen else COMPILED, " ".join(fallen))
