@@ -2,27 +2,37 @@
 PYTHON ?= python3
 # The version that the tests are run with. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-versions operators lint bench
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/gingham run examples/mnist.py
 
 # OpenMP's spinning threads would crowd out the other test processes.
-test: .venv/installed
+test: $(VENV)/installed
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
-lint: .venv/installed
+# The oldest PyTorch that is supported, and the newest. Each may be a download of several GB.
+test-versions:
+	$(MAKE) test VENV=.venv-oldest TORCH="torch==2.11.*"
+	$(MAKE) test VENV=.venv-newest TORCH=torch
+
+# Every entry of PyTorch's OpInfo database on all three targets. It rewrites docs/operators.md.
+operators: $(VENV)/installed
+	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=tests $(BIN)/python -m opinfo.report $(ARGS)
+
+lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
 
-bench: .venv/installed
+bench: $(VENV)/installed
 	$(BIN)/gingham bench
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
 	touch $@

@@ -39,6 +39,16 @@ def assert_same(found, wanted):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=slack, equal_nan=True)
 
 
+def assert_same_gradients(ours, stock):
+    """As one vector, since a bias that a softmax cancels has only rounding noise of its own."""
+    assert_same(
+        *(
+            torch.cat([p.grad.cpu().flatten() for p in model.parameters() if p.grad is not None])
+            for model in (ours, stock)
+        )
+    )
+
+
 def significant_strides(tensor):
     return [
         s for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1 and tensor.numel()

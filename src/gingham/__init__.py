@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 from gingham.choice import DeviceInfo, choose, devices, open_device
 from gingham.engine import Stats, stats
 from gingham.errors import GinghamError
+from gingham.launch import keras as _keras
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["DeviceInfo", "GinghamError", "Stats", "device", "devices", "stats"]
+__all__ = ["DeviceInfo", "GinghamError", "Stats", "configure_keras", "device", "devices", "stats"]
 __version__ = "0.1.0"
 
 
@@ -22,3 +23,8 @@ def device(id: str | None = None) -> torch.device:  # noqa: A002
     registers the PyTorch device type `"gingham"`, and is returned as `gingham:0`.
     """
     return open_device(choose(id))
+
+
+def configure_keras(id: str | None = None) -> None:  # noqa: A002
+    """Run Keras 3 on the device with this id, or on the best. Call it before `import keras`."""
+    _keras.configure_keras(id)

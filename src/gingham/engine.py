@@ -19,7 +19,7 @@ from gingham.targets.gpu.probing import Kind as Kind
 
 # The better first, for a GPU that both reach. Apple has given OpenCL up.
 GPU_TARGETS = ("webgpu", "opencl") if sys.platform == "darwin" else ("opencl", "webgpu")
-OLDEST_TORCH = "2.12"
+OLDEST_TORCH = "2.11"
 TESTED_TORCH = "2.13.0"
 _INSTALL_TORCH = f'python -m pip install "torch>={OLDEST_TORCH}"'
 
@@ -136,7 +136,8 @@ def start(device_id: str, description: str) -> None:
         require_supported_torch()
         from gingham.pytorch.register import register
 
-        register(make_engine(device_id, read_settings()), device_id, description)
+        again = functools.partial(start, device_id, description)
+        register(make_engine(device_id, read_settings()), device_id, description, again)
 
 
 def stats() -> Stats:

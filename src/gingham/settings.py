@@ -67,6 +67,11 @@ def only_opencl_vendors(vendors: str | None) -> Iterator[None]:
             os.environ[OPENCL_VENDORS_VARIABLE] = before
 
 
+def set_variables(**variables: str) -> None:
+    """For a library that takes its settings from nowhere else."""
+    os.environ.update(variables)
+
+
 def environment_with(**variables: str) -> dict[str, str]:
     """This process's environment, changed for a child."""
     return {**os.environ, **variables}

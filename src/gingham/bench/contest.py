@@ -9,7 +9,8 @@ from functools import partial
 
 from gingham.bench.children import EAGER, Ask, contender
 
-WORKLOAD_NAMES = ("mlp", "cnn-small", "cnn")
+DEFAULT_WORKLOADS = ("mlp", "cnn-small", "cnn")
+WORKLOAD_NAMES = (*DEFAULT_WORKLOADS, "vgg16", "resnet18", "mobilenet", "bert")
 ROUNDS = 8
 ROUND_SECONDS = 0.5
 

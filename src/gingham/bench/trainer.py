@@ -15,6 +15,9 @@ CHECKED_STEPS = 3
 TOLERANCE = 1e-4
 # Rounding flips a few ReLUs and pooling winners, which moves whole gradients a little.
 GRADIENT_TOLERANCE = 2e-2
+# A bias that a norm or a softmax cancels has a gradient of rounding noise alone. So a gradient is
+# measured against its own norm, but never against less than this share of the largest.
+NOISE_SHARE = 1e-3
 
 
 class Trainer:
@@ -26,22 +29,26 @@ class Trainer:
         self._synchronize = torch.get_device_module(device.type).synchronize
         self._batches = itertools.cycle([workload.batch() for _ in range(BATCHES)])
         self.model = workload.model(dropout).to(device)
-        self.optimizer = workload.optimizer(self.model.parameters())
+        self.optimizer = workload.optimizer and workload.optimizer(self.model.parameters())
         # This thread's own time in each step, up to the point where it waits for the loss.
         self.queueing_seconds: list[float] = []
 
     def backward(self) -> torch.Tensor:
-        images, labels = next(self._batches)
-        self.optimizer.zero_grad()
-        images, labels = images.to(self._device), labels.to(self._device)
-        loss = F.cross_entropy(self.model(images), labels)
-        loss.backward()
+        inputs, labels = next(self._batches)
+        if self.optimizer:
+            self.optimizer.zero_grad()
+        inputs, labels = inputs.to(self._device), labels.to(self._device)
+        with torch.set_grad_enabled(self.optimizer is not None):
+            loss = F.cross_entropy(self.model(inputs), labels)
+        if self.optimizer:
+            loss.backward()
         return loss
 
     def step(self) -> float:
         start = time.thread_time()
         loss = self.backward()
-        self.optimizer.step()
+        if self.optimizer:
+            self.optimizer.step()
         self.queueing_seconds.append(time.thread_time() - start)
         value = loss.item()
         self._synchronize()
@@ -65,7 +72,9 @@ class Agreement:
         )
 
 
-def compare_with_stock(workload: Workload, device: torch.device) -> Agreement:
+def compare_with_stock(
+    workload: Workload, device: torch.device, steps: int = CHECKED_STEPS
+) -> Agreement:
     """Both sides start each step from the same weights, and update them by the same gradients.
 
     Left alone they would drift apart, as two runs of stock PyTorch with different rounding do.
@@ -73,12 +82,15 @@ def compare_with_stock(workload: Workload, device: torch.device) -> Agreement:
     stock = Trainer(workload, torch.device("cpu"), dropout=False)
     tested = Trainer(workload, device, dropout=False)
     pairs = list(zip(tested.model.parameters(), stock.model.parameters(), strict=True))
-    losses, gradients, weights = [], [], []
-    for _ in range(CHECKED_STEPS):
+    losses, gradients, weights = [], [0.0], [0.0]
+    for _ in range(steps):
         losses.append(abs(tested.step() / stock.backward().item() - 1))
+        if not stock.optimizer:
+            continue
+        floor = NOISE_SHARE * max(float(p.grad.norm()) for _, p in pairs if p.grad is not None)
         for found, wanted in pairs:
             assert found.grad is not None and wanted.grad is not None
-            gradients.append(_relative_error(found.grad, wanted.grad))
+            gradients.append(_relative_error(found.grad, wanted.grad, floor))
             wanted.grad.copy_(found.grad)
         stock.optimizer.step()
         weights += [_relative_error(found, wanted) for found, wanted in pairs]
@@ -88,5 +100,5 @@ def compare_with_stock(workload: Workload, device: torch.device) -> Agreement:
 
 
 @torch.no_grad()
-def _relative_error(found: torch.Tensor, wanted: torch.Tensor) -> float:
-    return float((found.cpu() - wanted).norm() / wanted.norm())
+def _relative_error(found: torch.Tensor, wanted: torch.Tensor, floor: float = 0) -> float:
+    return float((found.cpu() - wanted).norm() / wanted.norm().clamp(min=floor))

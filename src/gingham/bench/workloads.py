@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+
+from gingham.bench import networks
 
 CLASSES = 10
 
@@ -14,14 +17,23 @@ CLASSES = 10
 class Workload:
     layers: Callable[[], list[nn.Module]]
     batch_shape: tuple[int, ...]
-    optimizer: Callable[[Any], torch.optim.Optimizer]
+    # None for inference.
+    optimizer: Callable[[Any], torch.optim.Optimizer] | None
+    classes: int = CLASSES
+    # If set, a batch holds tokens below this, and not pixels.
+    vocabulary: int | None = None
 
     def model(self, dropout: bool = True) -> nn.Module:
-        layers = [x for x in self.layers() if dropout or not isinstance(x, nn.Dropout)]
-        return nn.Sequential(*layers)
+        model = nn.Sequential(*self.layers()).train(self.optimizer is not None)
+        for layer in model.modules():
+            if isinstance(layer, nn.Dropout) and not dropout:
+                layer.p = 0
+        return model
 
     def batch(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.rand(self.batch_shape), torch.randint(CLASSES, self.batch_shape[:1])
+        shape = self.batch_shape
+        inputs = torch.randint(self.vocabulary, shape) if self.vocabulary else torch.rand(shape)
+        return inputs, torch.randint(self.classes, shape[:1])
 
 
 def _mlp() -> list[nn.Module]:
@@ -51,4 +63,15 @@ WORKLOADS = {
     "mlp": Workload(_mlp, (100, 784), torch.optim.Adam),
     "cnn-small": Workload(_small_cnn, (256, 1, 28, 28), torch.optim.Adadelta),
     "cnn": Workload(_cnn, (64, 1, 28, 28), torch.optim.Adadelta),
+    "vgg16": Workload(networks.vgg16, (32, 3, 32, 32), torch.optim.Adam),
+    "resnet18": Workload(
+        networks.resnet18,
+        (8, 3, 224, 224),
+        partial(torch.optim.SGD, momentum=0.9),
+        networks.IMAGENET_CLASSES,
+    ),
+    "mobilenet": Workload(networks.mobilenet, (1, 3, 224, 224), None, networks.IMAGENET_CLASSES),
+    "bert": Workload(
+        networks.bert, (8, 128), partial(torch.optim.AdamW, lr=2e-5), 2, networks.BERT_VOCABULARY
+    ),
 }

@@ -9,7 +9,7 @@ import typer
 
 import gingham
 from gingham import engine
-from gingham.bench.contest import WORKLOAD_NAMES, Result, Timing, run_contest
+from gingham.bench.contest import DEFAULT_WORKLOADS, WORKLOAD_NAMES, Result, Timing, run_contest
 from gingham.bench.products import PRODUCTS
 from gingham.bench.rates import Rates, measure_rates
 from gingham.choice import DeviceInfo, choose, native_twin
@@ -17,7 +17,7 @@ from gingham.cli.common import DeviceOption, JsonOption, print_json, print_table
 
 _NAMES = (*WORKLOAD_NAMES, *PRODUCTS)
 _WORKLOAD_HELP = (
-    f"Training steps: {', '.join(WORKLOAD_NAMES)} (the default is all of these). "
+    f"Models: {', '.join(WORKLOAD_NAMES)} (the default is the first three). "
     f"Single products: {', '.join(PRODUCTS)}."
 )
 _HEADINGS = (
@@ -35,7 +35,7 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Time training steps or single products beside stock PyTorch, and check their numbers."""
-    names = [name.strip().lower().replace("_", "-") for name in workloads or WORKLOAD_NAMES]
+    names = [name.strip().lower().replace("_", "-") for name in workloads or DEFAULT_WORKLOADS]
     for name in names:
         if name not in _NAMES:
             message = f"unknown workload {name!r}; choose from {', '.join(_NAMES)}"

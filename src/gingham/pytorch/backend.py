@@ -24,18 +24,19 @@ class Backend:
         contents = self.engine.host_bytes(payload_of(tensor), *span)
         return host_twin(tensor, as_storage(contents), offset=0)
 
-    def resize_storage(self, storage: Any, nbytes: int) -> None:
+    def resize_storage(self, storage: Any, nbytes: int) -> Any:
         engine, payload = self.engine, storage.payload
         with engine.lock:
             if payload.nbytes:
                 engine.flush("a storage is resized")
             old = payload.allocation and (payload.allocation, engine.host_bytes(payload, 0, nbytes))
-            self.storages.resize(storage, nbytes)
+            storage = self.storages.resized(storage, nbytes)
             payload.allocation, payload.nbytes = None, nbytes
             if old and len(kept := old[1]):
                 contents = engine.blank_bytes(payload)[: len(kept)]
                 contents[:] = kept
                 engine.commit(payload, contents)
+        return storage
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -25,16 +25,16 @@ def takes_host_indices(op: Any) -> bool:
     return str(op).startswith(_HOST_OPERAND_OPS)
 
 
-def _map_nested(change: Callable[[Any], Any], value: Any) -> Any:
+def map_nested(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(_map_nested(change, item) for item in value)
+        return type(value)(map_nested(change, item) for item in value)
     return change(value)
 
 
-def _tensors_in(values: Any) -> Iterator[Tensor]:
+def tensors_in(values: Any) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, list | tuple):
-            yield from _tensors_in(value)
+            yield from tensors_in(value)
         elif isinstance(value, Tensor):
             yield value
 
@@ -43,25 +43,25 @@ def fall_back(
     backend: Backend, op: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str
 ) -> Any:
     engine, schema = backend.engine, private.schema(op)
-    tensors = list(_tensors_in([*args, *kwargs.values()]))
+    tensors = list(tensors_in([*args, *kwargs.values()]))
     for tensor in tensors:
         if not is_ours(tensor) and tensor.dim() and not takes_host_indices(op):
             raise mixed_devices(op, tensor.device)
     ours = [tensor for tensor in tensors if is_ours(tensor)]
-    written = list(filter(is_ours, _tensors_in(_written_arguments(schema, args, kwargs))))
+    written = list(filter(is_ours, tensors_in(_written_arguments(schema, args, kwargs))))
     with engine.lock:
         if written or any(payload_of(tensor).is_pending for tensor in ours):
             engine.flush(f"{op} runs on the host")
-        outs = _tensors_in(kwargs.get(item.name) for item in schema.arguments if item.is_out)
+        outs = tensors_in(kwargs.get(item.name) for item in schema.arguments if item.is_out)
         call = _HostCall(backend, ours, [tensor for tensor in outs if not tensor.numel()])
-        args = _with_tensor_operand(op, _map_nested(call.to_host, args))
-        kwargs = {name: _map_nested(call.to_host, value) for name, value in kwargs.items()}
+        args = _with_tensor_operand(op, map_nested(call.to_host, args))
+        kwargs = {name: map_nested(call.to_host, value) for name, value in kwargs.items()}
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         with _drawing_from(engine.generator) if is_random else contextlib.nullcontext():
             result = op(*args, **kwargs)
         call.write_back(written)
         call.follow_resizes()
-        result = _map_nested(call.to_device, result)
+        result = map_nested(call.to_device, result)
 
         name, journal = str(op), engine.journal
         journal.fallbacks[name] += 1

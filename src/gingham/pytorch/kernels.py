@@ -9,7 +9,9 @@ import torch
 
 from gingham.lowering import LOWERINGS
 from gingham.pytorch import private
+from gingham.pytorch.autocast import autocast_kernels
 from gingham.pytorch.backend import Backend
+from gingham.pytorch.collectives import register_collectives
 from gingham.pytorch.composites import COMPOSITES, linear_or_its_parts
 from gingham.pytorch.counting import counting_kernels
 from gingham.pytorch.fallback import fall_back
@@ -50,8 +52,9 @@ def register_kernels(backend: Backend) -> list[torch.library.Library]:
 
     aten, every = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     every.fallback(on_host, private.DISPATCH_KEY)
-    # Under autocast, ops keep their operands' precision.
     every.fallback(torch.library.fallthrough_kernel, f"Autocast{private.DISPATCH_KEY}")
+    for overload, kernel in autocast_kernels():
+        aten.impl(overload, kernel, f"Autocast{private.DISPATCH_KEY}")
     for name, kernel in kernels.items():
         aten.impl(name, kernel, private.DISPATCH_KEY)
     for name, kernel in COMPOSITES.items():
@@ -63,7 +66,7 @@ def register_kernels(backend: Backend) -> list[torch.library.Library]:
     with warnings.catch_warnings(action="ignore"):
         # `DataLoader(pin_memory=True)` needs an allocator that Python cannot supply.
         aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
-    return [aten, every]
+    return [aten, every, *register_collectives()]
 
 
 def _lowered_ops() -> Iterator[tuple[str, Op]]:

@@ -56,7 +56,7 @@ class DeviceModule(types.ModuleType):
         return [torch.float16, torch.bfloat16]
 
     def is_bf16_supported(self, including_emulation: bool = True) -> bool:
-        return False
+        return True
 
     # Random numbers
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gingham.errors import GinghamError
 from gingham.pytorch import private
 from gingham.pytorch.backend import Backend, require_index_zero
 from gingham.pytorch.core import as_storage
@@ -32,8 +33,11 @@ def patch_storages(backend: Backend) -> None:
     def resize(storage: Any, nbytes: int) -> Any:
         if not is_ours(storage):
             return stock_resize(storage, nbytes)
-        backend.resize_storage(storage, nbytes)
-        return storage
+        if not private.swap_address:
+            raise GinghamError(
+                "resizing a device storage needs PyTorch 2.12; resize its tensor instead"
+            )
+        return backend.resize_storage(storage, nbytes)
 
     def on_host(stock: Callable[..., Any], writes: bool) -> Callable[..., Any]:
         def method(storage: Any, *args: Any) -> Any:
@@ -93,3 +97,13 @@ def patch_printing() -> None:
     private.wrap_tensor_text(
         lambda stock: lambda x, indent: stock(x.detach().cpu() if is_ours(x) else x, indent)
     )
+
+
+def patch_numpy_conversion() -> None:
+    """`np.asarray`, and with it Matplotlib and pandas, get a copy. `.numpy()` promises a view."""
+    stock: Any = torch.Tensor.__array__
+
+    def to_array(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return stock(tensor.cpu() if is_ours(tensor) else tensor, *args, **kwargs)
+
+    torch.Tensor.__array__ = to_array  # type: ignore[assignment, method-assign]

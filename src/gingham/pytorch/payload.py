@@ -62,14 +62,24 @@ class Storages:
     ) -> tuple[torch.Tensor, Payload]:
         """A tensor on a new storage. `strides` is None for a contiguous one."""
         tensor = private.create_tensor(shape, dtype)
-        storage = tensor.untyped_storage()
-        private.swap_address(storage, self._placeholder(nbytes))
+        if private.swap_address:
+            storage = tensor.untyped_storage()
+            private.swap_address(storage, self._placeholder(nbytes))
+        else:
+            storage, strides = self._placeholder(nbytes), strides or tensor.stride()
         storage.payload = payload = Payload(storage, nbytes, dtype)
         if strides is not None:
             set_view(tensor, storage, 0, shape, strides)
         return tensor, payload
 
-    def resize(self, storage: torch.UntypedStorage, nbytes: int) -> None:
-        # A swap needs equal sizes, or one empty side.
-        private.swap_address(storage, private.storage_at(0, self.device, 0))
-        private.swap_address(storage, self._placeholder(nbytes))
+    def resized(self, storage: Any, nbytes: int) -> Any:
+        """The same storage, or in PyTorch 2.11 a new one that shares its payload."""
+        if private.swap_address:
+            # A swap needs equal sizes, or one empty side.
+            private.swap_address(storage, private.storage_at(0, self.device, 0))
+            private.swap_address(storage, self._placeholder(nbytes))
+            return storage
+        new, payload = self._placeholder(nbytes), storage.payload
+        # Views of either storage keep the payload's owner alive.
+        new.payload, new.owner = payload, payload.owner()
+        return new

@@ -21,7 +21,8 @@ setup_backend: Any = torch.utils.backend_registration._setup_privateuseone_for_p
 backend_name = _C._get_privateuse1_backend_name
 create_tensor = _C._acc.create_empty_tensor
 storage_at = _C._construct_storage_from_data_pointer
-swap_address = StorageBase._swap_data_ptr_
+# PyTorch 2.11 lacks this one.
+swap_address: Any = getattr(StorageBase, "_swap_data_ptr_", None)
 all_op_names = _C._dispatch_get_all_op_names
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors
@@ -35,6 +36,20 @@ def find_op(name: str) -> Any:
     """The ATen overload called `op` or `op.overload`, or None: they drift between versions."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def overloads_of(name: str) -> list[Any]:
+    """Without TorchScript's own, such as `floor.float`, which share ATen's names."""
+    packet = getattr(torch.ops.aten, name, None)
+    forms = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [form for form in forms if _C._dispatch_has_kernel(form.name())]
+
+
+def finished_work(result: Any) -> Any:
+    """A collective's handle, for one that has already ended."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def schema(op: Any) -> Any:
@@ -103,3 +118,5 @@ def replace_accelerator_calls(
 # Storage methods that read or write through the data pointer, which here is not a real one.
 RAW_STORAGE_READERS = ("_write_file", "__getitem__")
 RAW_STORAGE_WRITERS = ("_set_from_file", "_byteswap", "__setitem__", "fill_")
+# What `default_collate` calls in a DataLoader's worker, for memory that processes share.
+NEW_SHARED_STORAGE = "_new_shared"

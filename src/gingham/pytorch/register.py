@@ -2,18 +2,24 @@
 
 import os
 import threading
+from collections.abc import Callable
 
 from gingham.errors import GinghamError
 from gingham.pytorch import patches, private
 from gingham.pytorch.backend import Backend
 from gingham.pytorch.core import Engine
 from gingham.pytorch.kernels import register_kernels
+from gingham.pytorch.libraries import adapt_libraries
 from gingham.pytorch.module import DeviceModule
 from gingham.pytorch.payload import DEVICE_NAME, Storages
+from gingham.pytorch.sharing import send_by_value
 from gingham.pytorch.training import Guard, watch_training
 
 
-def register(engine: Engine, device_id: str, description: str) -> None:
+def register(
+    engine: Engine, device_id: str, description: str, start_again: Callable[[], None]
+) -> None:
+    """`start_again` can be pickled, and starts the same device in another process."""
     if private.backend_name() != "privateuseone":
         raise GinghamError(
             f"PyTorch has room for one extra device type, and {private.backend_name()!r} has it; "
@@ -30,6 +36,9 @@ def register(engine: Engine, device_id: str, description: str) -> None:
     patches.patch_storages(backend)
     patches.patch_generators(backend)
     patches.patch_printing()
+    patches.patch_numpy_conversion()
+    send_by_value(start_again)
+    adapt_libraries()
     private.replace_accelerator_calls(
         module.synchronize,
         module.empty_cache,

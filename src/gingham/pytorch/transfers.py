@@ -90,7 +90,7 @@ class Transfers:
         storage = tensor.untyped_storage()
         nbytes = (offset + extent(shape, strides)) * tensor.itemsize
         if 0 not in shape and nbytes > storage.nbytes():
-            self._backend.resize_storage(storage, nbytes)
+            storage = self._backend.resize_storage(storage, max(nbytes, payload_of(tensor).nbytes))
         set_view(tensor, storage, offset, shape, strides)
         return tensor
 

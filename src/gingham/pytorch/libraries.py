@@ -1,0 +1,118 @@
+"""Libraries that keep their own lists of device types, and so would refuse or pass over ours.
+
+Each is adapted when the user's code imports it, and never imported for that.
+"""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from gingham.pytorch.payload import DEVICE_NAME
+
+
+class _Moving:
+    """A safetensors file, or a slice of one, whose tensors arrive on the device."""
+
+    def __init__(self, opened: Any) -> None:
+        self._opened = opened
+
+    def __enter__(self) -> "_Moving":
+        self._opened.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._opened.__exit__(*error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._opened, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._opened[key].to(DEVICE_NAME)
+
+    def get_tensor(self, name: str) -> Any:
+        return self._opened.get_tensor(name).to(DEVICE_NAME)
+
+    def get_tensors(self) -> dict[str, Any]:
+        return {name: self.get_tensor(name) for name in self.keys()}
+
+    def get_slice(self, name: str) -> "_Moving":
+        return _Moving(self._opened.get_slice(name))
+
+
+def _adapt_safetensors(module: Any) -> None:
+    stock = module.safe_open
+
+    def safe_open(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+        if str(device).partition(":")[0] != DEVICE_NAME:
+            return stock(filename, framework, device, **options)
+        return _Moving(stock(filename, framework, "cpu", **options))
+
+    module.safe_open = safe_open
+
+
+def _adapt_accelerate(module: Any) -> None:
+    # ACCELERATE_TORCH_DEVICE would do this too, but it overrules a script that asks for the CPU.
+    module.PartialState.default_device = property(lambda state: torch.device(DEVICE_NAME, 0))
+
+
+def _adapt_trainer(module: Any) -> None:
+    stock = module.TrainingArguments.device.fget
+
+    def device(arguments: Any) -> Any:
+        chosen, state = stock(arguments), arguments.distributed_state
+        return state.device if state and state.device.type == DEVICE_NAME else chosen
+
+    module.TrainingArguments.device = property(device)
+
+
+def _adapt_compiler(module: Any) -> None:
+    # The engine compiles whole steps by itself, and Inductor knows nothing of it.
+    torch.compiler.set_stance("force_eager")
+
+
+_ADAPTERS: dict[str, Callable[[Any], None]] = {
+    "safetensors": _adapt_safetensors,
+    "safetensors.torch": _adapt_safetensors,
+    "accelerate.state": _adapt_accelerate,
+    "transformers.training_args": _adapt_trainer,
+    "torch._dynamo": _adapt_compiler,
+}
+
+
+class _Watcher:
+    """An import hook that finds nothing itself, and calls each adapter once its module has run."""
+
+    def __init__(self, adapters: dict[str, Callable[[Any], None]]) -> None:
+        self._adapters = adapters
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._adapters or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._finding.discard(name)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_adapt(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:
+                    self._adapters[name](module)
+
+            spec.loader.exec_module = execute_and_adapt
+        return spec
+
+
+def adapt_libraries() -> None:
+    for name in _ADAPTERS.keys() & sys.modules.keys():
+        _ADAPTERS[name](sys.modules[name])
+    sys.meta_path.insert(0, _Watcher(_ADAPTERS))
+    # The fast path of `nn.Transformer` is one host op, over nested tensors.
+    torch.backends.mha.set_fastpath_enabled(False)

@@ -1,0 +1,108 @@
+"""The device among several processes: DataLoader workers, DDP, and a notebook's kernel."""
+
+import textwrap
+
+import pytest
+import torch
+from support import assert_same, run_python
+
+LOADER = """
+    import sys, torch, gingham
+    from torch.utils.data import DataLoader, TensorDataset
+
+    if __name__ == "__main__":
+        device = gingham.device()
+        rows = torch.arange(24.0, device=device).view(8, 3)
+        data = TensorDataset(rows * 2, torch.arange(8, device=device))
+        batches = list(DataLoader(data, 4, num_workers=2, multiprocessing_context=sys.argv[1]))
+        assert {x.device for batch in batches for x in batch} == {device}
+        assert torch.equal(torch.cat([x for x, _ in batches]), rows * 2)
+        assert batches[1][1].tolist() == [4, 5, 6, 7]
+"""
+DISTRIBUTED = """
+    import sys, torch, gingham
+    import torch.distributed as dist
+    from torch import nn
+
+    def train(device):
+        torch.manual_seed(dist.get_rank())
+        layers = nn.Linear(6, 9, bias=False), nn.BatchNorm1d(9), nn.Tanh(), nn.Linear(9, 2)
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device), **OPTIONS)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for batch in torch.randn(4, 8, 6):
+            optimizer.zero_grad()
+            model(batch.to(device)).square().mean().backward()
+            optimizer.step()
+        total = torch.ones(2, device=device) + dist.get_rank()
+        dist.all_reduce(total)
+        gathered = [None, None]
+        dist.all_gather_object(gathered, dist.get_rank())
+        dist.barrier()
+        return [x.cpu() for x in (*model.state_dict().values(), total)], gathered
+
+    device = gingham.device()
+    dist.init_process_group("gloo")
+    results = []
+    for OPTIONS in ({}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}):
+        results.append((train(device), train("cpu")))
+    assert not gingham.stats().fallbacks
+    torch.save(results, f"rank{dist.get_rank()}.pt")
+    dist.destroy_process_group()
+"""
+
+
+def written(folder, code):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(code))
+    return path
+
+
+@pytest.mark.parametrize("start", [pytest.param("fork", marks=pytest.mark.target("llvm")), "spawn"])
+def test_dataloader_workers_serve_device_tensors(tmp_path, start):
+    if start not in torch.multiprocessing.get_all_start_methods():
+        pytest.skip(f"this system cannot {start}")
+    run_python(written(tmp_path, LOADER), start)
+
+
+def test_two_ddp_processes_end_with_the_weights_of_cpu_ddp(tmp_path):
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    run_python(*launcher, "--nproc-per-node=2", written(tmp_path, DISTRIBUTED), cwd=tmp_path)
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
+    for ours, stock in first + second:
+        assert_same(ours, stock)
+    assert torch.equal(first[0][0][0][0], second[0][0][0][0])
+
+
+def test_a_notebook_reruns_cells_and_survives_an_interrupt():
+    from jupyter_client.manager import start_new_kernel
+
+    setup = """
+        import gingham, torch
+        device = gingham.device()
+        model = torch.nn.Linear(4, 1).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        def step():
+            optimizer.zero_grad()
+            loss = model(torch.ones(2, 4, device=device)).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss.item()
+    """
+    manager, client = start_new_kernel()
+
+    def run(cell, interrupt=False):
+        def watch(message):
+            if interrupt and message["msg_type"] == "stream":
+                manager.interrupt_kernel()
+
+        reply = client.execute_interactive(textwrap.dedent(cell), output_hook=watch, timeout=200)
+        return reply["content"].get("ename")
+
+    try:
+        for _ in range(2):
+            assert run(setup) is None
+            assert run("step(); print(flush=True)\nwhile True: step()", True) == "KeyboardInterrupt"
+            assert run("assert [step() for _ in range(30)][-1] < 1e-6") is None
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
