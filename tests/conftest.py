@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="llvm:0", help="the engine device to test")
     parser.addoption("--gpu", default="", help="as GINGHAM_GPU: whose tile shapes to use")
     parser.addoption("--features", default="", help="as GINGHAM_FEATURES")
+    parser.addoption("--large", action="store_true", help="also full-size and downloaded models")
     parser.addoption("--programs", type=int, default=150, help="how many random programs to try")
 
 
@@ -43,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         device_id = parameters.get("gpu_id", config.getoption("--device"))
+        if item.get_closest_marker("large") and not config.getoption("--large"):
+            return False
         return all(device_id.startswith(mark.args) for mark in item.iter_markers("target"))
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

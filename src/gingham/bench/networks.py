@@ -96,8 +96,8 @@ class _BertLayer(nn.Module):
         dropout = self.attention_dropout.p * self.training
         attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
         x = self.first_norm(x + self.mix(attended.transpose(1, 2).flatten(2)))
-        x = self.second_norm(x + self.think(x))
-        return x
+        result: Tensor = self.second_norm(x + self.think(x))
+        return result
 
 
 class _FirstToken(nn.Module):

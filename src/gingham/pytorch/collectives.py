@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from gingham.pytorch import private
 from gingham.pytorch.fallback import map_nested, tensors_in
-from gingham.pytorch.payload import is_ours
+from gingham.pytorch.payload import DEVICE_NAME, is_ours
 
 # Each of these puts its result in its first argument.
 _RECEIVING_OPS = """
@@ -41,9 +42,46 @@ def _other(op: Any, *args: Any) -> Any:
     return op(*map_nested(_to_host, args))
 
 
+@functools.cache
+def _feign_pinning() -> torch.library.Library:
+    """To find unused parameters, DDP insists on pinned memory, for which Python has no allocator.
+
+    Uploads need none. This slows every allocation on the CPU a little, so it waits for such a model.
+    """
+    library = torch.library.Library("aten", "IMPL")
+
+    def unpinned(stock: Any) -> Callable[..., Any]:
+        return lambda keys, *args, pin_memory=None, **options: stock.call_boxed(
+            keys, *args, **options
+        )
+
+    with warnings.catch_warnings(action="ignore"):
+        for name in ("empty.memory_format", "empty_strided"):
+            stock = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(name, unpinned(stock), "CPU", with_keyset=True)
+        library.impl("is_pinned", lambda tensor, device=None: True, "CPU")
+    return library
+
+
+def _watch_data_parallel() -> None:
+    kind: Any = torch.nn.parallel.DistributedDataParallel
+    stock = kind.__init__
+
+    @functools.wraps(stock)
+    def initialize(model: Any, *args: Any, **kwargs: Any) -> None:
+        stock(model, *args, **kwargs)
+        if model.device_type == DEVICE_NAME and (
+            model.find_unused_parameters or model.static_graph
+        ):
+            _feign_pinning()
+
+    kind.__init__ = initialize
+
+
 def register_collectives() -> list[torch.library.Library]:
     if not torch.distributed.is_available():
         return []
+    _watch_data_parallel()
     library = torch.library.Library("c10d", "IMPL")
     # PyTorch warns that it has kernels already: they look for a backend of the device's own.
     with warnings.catch_warnings(action="ignore"):

@@ -5,6 +5,7 @@ Each is adapted when the user's code imports it, and never imported for that.
 
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -69,6 +70,14 @@ def _adapt_trainer(module: Any) -> None:
     module.TrainingArguments.device = property(device)
 
 
+def _adapt_hub_kernels(module: Any) -> None:
+    """Kernels from the hub are built for other devices, and the loader refuses to look for ours."""
+    if stock := getattr(module, "_kernels_kernelize", None):
+        module._kernels_kernelize = lambda model, **options: (
+            model if options.get("device") == DEVICE_NAME else stock(model, **options)
+        )
+
+
 def _adapt_compiler(module: Any) -> None:
     # The engine compiles whole steps by itself, and Inductor knows nothing of it.
     torch.compiler.set_stance("force_eager")
@@ -79,19 +88,27 @@ _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "safetensors.torch": _adapt_safetensors,
     "accelerate.state": _adapt_accelerate,
     "transformers.training_args": _adapt_trainer,
+    "transformers.integrations.hub_kernels": _adapt_hub_kernels,
     "torch._dynamo": _adapt_compiler,
 }
+
+
+def _adapt(module: ModuleType) -> None:
+    try:
+        _ADAPTERS[module.__name__](module)
+    except AttributeError as error:
+        message = f"gingham does not know this version of {module.__name__}, which may pass over the device ({error})"
+        warnings.warn(message, stacklevel=2)
 
 
 class _Watcher:
     """An import hook that finds nothing itself, and calls each adapter once its module has run."""
 
-    def __init__(self, adapters: dict[str, Callable[[Any], None]]) -> None:
-        self._adapters = adapters
+    def __init__(self) -> None:
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._adapters or name in self._finding:
+        if name not in _ADAPTERS or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -104,7 +121,7 @@ class _Watcher:
             def execute_and_adapt(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:
-                    self._adapters[name](module)
+                    _adapt(module)
 
             spec.loader.exec_module = execute_and_adapt
         return spec
@@ -112,7 +129,7 @@ class _Watcher:
 
 def adapt_libraries() -> None:
     for name in _ADAPTERS.keys() & sys.modules.keys():
-        _ADAPTERS[name](sys.modules[name])
-    sys.meta_path.insert(0, _Watcher(_ADAPTERS))
+        _adapt(sys.modules[name])
+    sys.meta_path.insert(0, _Watcher())
     # The fast path of `nn.Transformer` is one host op, over nested tensors.
     torch.backends.mha.set_fastpath_enabled(False)
