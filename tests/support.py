@@ -14,6 +14,8 @@ import gingham
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 1e-4
+# Four units in the last place.
+HALF_TOLERANCES = {torch.float16: 2**-8, torch.bfloat16: 2**-5}
 
 
 def require(is_present, what):
@@ -35,7 +37,8 @@ def assert_same(found, wanted):
         ours, theirs = ours.detach().cpu(), theirs.detach()
         slack = 0
         if theirs.is_floating_point() and theirs.numel():
-            slack = TOLERANCE * theirs.nan_to_num(0, 0, 0).abs().max().item()
+            slack = HALF_TOLERANCES.get(theirs.dtype, TOLERANCE)
+            slack *= theirs.nan_to_num(0, 0, 0).abs().max().item()
         torch.testing.assert_close(ours, theirs, rtol=0, atol=slack, equal_nan=True)
 
 

@@ -37,6 +37,11 @@ NUMBERS = {
         (x / 0).isneginf(),
         (x / 0).isposinf(),
     ),
+    "waves": lambda x: (x.sin(), x.cos(), x.atan(), x.sinh(), x % 0.7, x // 0.7),
+    "hard": lambda x: (F.hardswish(x * 3), F.hardsigmoid(x * 3), F.mish(x), F.softshrink(x)),
+    "scans": lambda x: (x.cumsum(0), x.cumprod(-1), x.cummax(-1), x.roll(2, -1)),
+    "orders": lambda x: (x.sort(0), x.topk(2), x.median(-1), x.kthvalue(2, 0)),
+    "picks": lambda x: (x[torch.tensor([1, 0, 1])], x[..., torch.tensor([[2], [0]])], x[x > 0]),
     "masks": lambda x: (x.masked_fill(x > 0, -2.0), torch.where(x > 0, x, 0.5)),
 }
 LAYOUTS = {
@@ -192,6 +197,14 @@ def test_cross_entropy(device, shape, reduction):
         lambda x, i: x.scatter(1, i[:, :1], 7.0),
         lambda x, i: x.index_put((i[0],), x[0], accumulate=True),
         lambda x, i: x[torch.tensor([2, 0, 2])],
+        lambda x, i: x.view(6, 3, 7)[i, :, i[0]],
+        lambda x, i: [
+            x.scatter_reduce(1, i, x, how, include_self=False) for how in ("amax", "mean")
+        ],
+        lambda x, i: F.embedding(i, x * 1, max_norm=4, scale_grad_by_freq=True),
+        lambda x, i: [
+            F.embedding_bag(i, x, mode=how, padding_idx=2) for how in ("sum", "mean", "max")
+        ],
     ],
 )
 def test_indexing_with_repeats(device, function):
@@ -227,3 +240,38 @@ def test_a_list_that_holds_a_tensor_twice_is_updated_in_order(device):
         return torch._foreach_norm([x, y]), torch._foreach_mul([x, y], [2, 0.5])
 
     check(device, update, torch.randn(9), torch.randn(9), differentiate=False)
+
+
+IMAGES = {
+    "nearest": lambda x: [F.interpolate(x, scale_factor=s) for s in (2, 0.6, 3)],
+    "bilinear": lambda x: F.interpolate(x, (13, 5), mode="bilinear", align_corners=True),
+    "bicubic": lambda x: F.interpolate(x, scale_factor=1.7, mode="bicubic"),
+    "antialiased": lambda x: [
+        F.interpolate(x, (3, 11), mode=m, antialias=True) for m in ("bilinear", "bicubic")
+    ],
+    "borders": lambda x: [F.pad(x, (3, 1, -1, 2), mode) for mode in ("reflect", "replicate")],
+    "adaptive": lambda x: (F.adaptive_avg_pool2d(x, (3, 11)), F.adaptive_max_pool2d(x, (4, 3))),
+    "shuffles": lambda x: (F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2), F.glu(x, 1)),
+    "patches": lambda x: F.fold(F.unfold(x, 3, 1, 1, 2), x.shape[2:], 3, 1, 1, 2),
+    "group norm": lambda x: F.group_norm(x, 2),
+    "warp": lambda x: F.grid_sample(
+        x, x[:, :2].permute(0, 2, 3, 1), "bilinear", "reflection", False
+    ),
+}
+IMAGE_LAYOUTS = {
+    "channels last": lambda: torch.randn(2, 4, 7, 9).to(memory_format=torch.channels_last),
+    "offset and stepped": lambda: torch.randn(3, 4, 8, 19)[1:, :, 1:, 1::2],
+    "empty": lambda: torch.randn(0, 4, 7, 9),
+}
+
+
+@pytest.mark.parametrize("layout", IMAGE_LAYOUTS)
+@pytest.mark.parametrize("name", IMAGES)
+def test_images(device, name, layout):
+    check(device, IMAGES[name], IMAGE_LAYOUTS[layout]())
+
+
+def test_weight_norm(device):
+    check(
+        device, lambda v, g: torch._weight_norm(v, g, 2), torch.randn(4, 3, 5), torch.randn(1, 1, 5)
+    )

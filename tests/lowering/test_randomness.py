@@ -72,3 +72,37 @@ def test_invalid_parameters_raise(device):
     for draw in (lambda: x.bernoulli_(1.5), lambda: x.uniform_(2, 1), lambda: x.normal_(0, -1)):
         with pytest.raises(RuntimeError):
             draw()
+
+
+WEIGHTS = torch.tensor([0.5, 0, 3, 1.5, 0] * 20)
+DRAWS = {
+    "exponential": lambda x: x.exponential_(2.5),
+    "cauchy": lambda x: x.cauchy_(1, 3),
+    "log normal": lambda x: x.log_normal_(0.5, 0.3),
+    "geometric": lambda x: x.geometric_(0.2),
+    "normal": lambda x: torch.normal(x + 2, x + 3),
+    "bernoulli": lambda x: torch.bernoulli(x + 0.3),
+    "integers": lambda x: torch.randint_like(x, -3, 9),
+    "wide integers": lambda x: x.long().random_(2**45),
+    "permutation": lambda x: torch.randperm(500, device=x.device).diff(),
+    "with replacement": lambda x: WEIGHTS.to(x.device).multinomial(len(x), replacement=True),
+    "one of each": lambda x: WEIGHTS[:5].to(x.device).expand(len(x), 5).multinomial(1),
+    "second of two": lambda x: WEIGHTS[:5].to(x.device).expand(len(x), 5).multinomial(2)[:, 1],
+    "rrelu": lambda x: F.rrelu(x - 1, training=True),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_distributions_are_those_of_the_cpu(device, name):
+    from scipy.stats import ks_2samp
+
+    ours, stock = (
+        DRAWS[name](torch.zeros(50_000, device=d)).cpu().flatten() for d in (device, "cpu")
+    )
+    assert ks_2samp(ours.numpy(), stock.numpy()).pvalue > 1e-4
+    assert not gingham.stats().fallbacks
+
+
+def test_a_permutation_has_every_number_and_a_sample_no_impossible_one(device):
+    assert torch.randperm(300, device=device).sort().values.tolist() == [*range(300)]
+    assert WEIGHTS[WEIGHTS.to(device).multinomial(COUNT, replacement=True).cpu()].min() > 0

@@ -29,7 +29,7 @@ def test_bert_fine_tunes_with_the_losses_of_the_cpu(device):
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(name, **no_dropout)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     texts = [
-        [" ".join(words[row : 5 + row * step % 7 + step]) for row in range(4)]
+        [" ".join(words[: 3 + row + row * step % 7 + step]) for row in range(4)]
         for step in range(steps)
     ]
     losses, plans = [], []

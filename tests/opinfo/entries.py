@@ -31,11 +31,17 @@ def entries():
     return {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
 
 
-def samples_of(name, most):
+def samples_of(name, most, dtype=torch.float32, is_strided=False):
     """The first sample, and a seeded choice of the others."""
     op = entries()[name]
-    first, *others = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
-    return [first, *random.Random(name).sample(others, min(most - 1, len(others)))]
+    if dtype not in op.supported_dtypes("cpu"):
+        return []
+    has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    first, *others = op.sample_inputs(
+        "cpu", dtype, requires_grad=has_gradient and dtype.is_floating_point
+    )
+    chosen = [first, *random.Random(name).sample(others, min(most - 1, len(others)))]
+    return [sample.noncontiguous() for sample in chosen] if is_strided else chosen
 
 
 def _arguments(name, sample, device):
@@ -115,11 +121,11 @@ def _compare(name, sample, device):
             raise
 
 
-def judge(name, device, most_samples):
+def judge(name, device, most_samples, **variety):
     before = Counter(gingham.stats().fallbacks)
     try:
         with warnings.catch_warnings(action="ignore"):
-            for sample in samples_of(name, most_samples):
+            for sample in samples_of(name, most_samples, **variety):
                 _compare(name, sample, device)
     except AssertionError as error:
         return Verdict(DIFFERS, " ".join(str(error).split()))

@@ -7,6 +7,7 @@ import re
 import threading
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,24 +51,24 @@ def test_an_op_with_no_lowering_is_right_counted_and_reported_once(device, capsy
     for _ in range(2):
         check(
             device,
-            lambda x: (x + 1).cumsum(0) * 2,
+            lambda x: torch.special.airy_ai(x + 1) * 2,
             torch.randn(9),
             differentiate=False,
             lowered=False,
         )
-    assert gingham.stats().fallbacks == {"aten.cumsum.default": 2}
-    assert capsys.readouterr().err.count("aten.cumsum.default") == 1
+    assert gingham.stats().fallbacks == {"aten.special_airy_ai.default": 2}
+    assert capsys.readouterr().err.count("aten.special_airy_ai.default") == 1
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: (x * 3) % 2,
-        lambda x: (x + 1).sort(0),
-        lambda x: x[x > 0],
-        lambda x: (before := x * 2, x.t().cumsum_(0), before + x),
-        lambda x: torch.cumsum(x, 0, out=x.new_empty(0)),
-        lambda x: (x.half() * 2).float() + 1,
+        lambda x: (x * 3).double() % 2,
+        lambda x: torch.linalg.qr(x + 1),
+        lambda x: torch.linalg.lstsq(x.t(), x.t()[:, :2] + 1, driver="gels").solution,
+        lambda x: (x > 0).unique(dim=1),
+        lambda x: (before := x * 2, x.abs_().t().igamma_(before.t().abs()), before + x),
+        lambda x: torch.special.bessel_j0(x, out=x.new_empty(0)),
         lambda x: torch.view_as_real(torch.complex(x, x).conj() * 1j),
     ],
 )
@@ -78,7 +79,7 @@ def test_fallbacks_mix_with_recorded_ops(device, function):
 def test_a_fallback_works_in_the_devices_own_memory(device):
     x = torch.ones(100).to(device)
     memory = payload_of(x).allocation
-    assert x.cumsum_(0)[-1].item() == 100
+    assert_same(x.igamma_(x), torch.ones(100).igamma(torch.ones(100)))
     assert payload_of(x).allocation is memory
 
 
@@ -134,6 +135,10 @@ def test_generators_can_be_pickled(device, where):
     twin = pickle.loads(pickle.dumps(generator))
     assert twin.device.type == where and isinstance(twin, torch.Generator)
     assert torch.equal(twin.get_state(), generator.get_state())
+
+
+def test_numpy_takes_a_copy(device):
+    assert np.asarray(torch.arange(3, device=device)).tolist() == [0, 1, 2]
 
 
 def test_printing_compiles_nothing(device):

@@ -81,10 +81,12 @@ def test_reference_workloads_agree_op_by_op(device, name):
         ("AdamW", {"amsgrad": True, "weight_decay": 0.3}),
         ("Adadelta", {"weight_decay": 0.1}),
         ("RMSprop", {"momentum": 0.5, "centered": True}),
+        ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1}),
+        *((name, {}) for name in ("Adamax", "NAdam", "RAdam", "ASGD", "Rprop", "Adafactor")),
     ],
 )
 def test_optimizers(device, name, options, form):
-    if "fused" in form and name in ("Adadelta", "RMSprop"):
+    if "fused" in form and name not in ("SGD", "Adam", "AdamW", "Adagrad"):
         form = {"foreach": True, "maximize": True}
     gradients, changes = [[torch.randn(5, 13), torch.randn(9)] for _ in range(4)], []
     for where in (device, "cpu"):
@@ -218,4 +220,40 @@ def test_a_network_with_batch_norm_residuals_and_attention(device):
             run_step("plain", model, optimizer, *batch(size, where), rate=0.1)
         results.append([model.state_dict(), [weight.grad for weight in model.parameters()]])
     assert_same(*results)
+    assert not gingham.stats().fallbacks
+
+
+@pytest.mark.parametrize("name", ["LBFGS", "Muon"])
+def test_optimizers_of_other_kinds(device, name):
+    start, goal, results = torch.randn(4, 6), torch.randn(4, 6), []
+    for where in (device, "cpu"):
+        weight = start.to(where, copy=True).requires_grad_()
+        optimizer = getattr(torch.optim, name)([weight], lr=0.5)
+
+        def measure(weight=weight):
+            weight.grad, loss = None, F.mse_loss(weight, goal.to(weight.device))
+            loss.backward()
+            return loss
+
+        optimizer.step(measure)
+        # Muon computes its step in bfloat16.
+        results.append((weight - start.to(where)).to(torch.bfloat16 if name == "Muon" else None))
+    assert_same(*results)
+    assert not gingham.stats().fallbacks
+
+
+def test_a_script_that_calls_torch_compile(device):
+    model, (images, _) = small_cnn(), batch(4, "cpu")
+    wanted, ours = model(images), copy.deepcopy(model).to(device)
+    assert_same(torch.compile(ours, mode="max-autotune")(images.to(device)), wanted)
+    assert not gingham.stats().fallbacks
+
+
+def test_a_transformer_encoder_in_evaluation_with_padding(device):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 5, 8)
+    padding = torch.arange(5) > torch.tensor([[4], [2]])
+    with torch.no_grad():
+        wanted = model(x, src_key_padding_mask=padding)
+        assert_same(model.to(device)(x.to(device), src_key_padding_mask=padding.to(device)), wanted)
     assert not gingham.stats().fallbacks

@@ -1,5 +1,6 @@
 """A workload's training step on one device, and the check of its numbers."""
 
+import copy
 import itertools
 import time
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Trainer:
         self.queueing_seconds: list[float] = []
 
     def backward(self) -> torch.Tensor:
-        inputs, labels = next(self._batches)
+        inputs, labels = self._last_batch = next(self._batches)
         if self.optimizer:
             self.optimizer.zero_grad()
         inputs, labels = inputs.to(self._device), labels.to(self._device)
@@ -43,6 +44,14 @@ class Trainer:
         if self.optimizer:
             loss.backward()
         return loss
+
+    def gradients_in_float64(self) -> list[torch.Tensor]:
+        """The last batch's."""
+        (inputs, labels), model = self._last_batch, copy.deepcopy(self.model).double()
+        model.zero_grad()
+        scores = model(inputs.double() if inputs.is_floating_point() else inputs)
+        F.cross_entropy(scores, labels).backward()
+        return _gradients(model)
 
     def step(self) -> float:
         start = time.thread_time()
@@ -87,16 +96,29 @@ def compare_with_stock(
         losses.append(abs(tested.step() / stock.backward().item() - 1))
         if not stock.optimizer:
             continue
-        floor = NOISE_SHARE * max(float(p.grad.norm()) for _, p in pairs if p.grad is not None)
-        for found, wanted in pairs:
-            assert found.grad is not None and wanted.grad is not None
-            gradients.append(_relative_error(found.grad, wanted.grad, floor))
-            wanted.grad.copy_(found.grad)
+        found = _gradients(tested.model)
+        error = _gradient_error(found, _gradients(stock.model))
+        if error > GRADIENT_TOLERANCE:
+            # In a deep network it may be stock PyTorch's float32 that is this far from the truth.
+            error = _gradient_error(found, stock.gradients_in_float64())
+        gradients.append(error)
+        for wanted, gradient in zip(_gradients(stock.model), found, strict=True):
+            wanted.copy_(gradient)
         stock.optimizer.step()
         weights += [_relative_error(found, wanted) for found, wanted in pairs]
         stock.model.load_state_dict(tested.model.state_dict())
     # Unlike Python's `max`, this one does not lose a NaN.
     return Agreement(*(float(torch.tensor(found).max()) for found in (losses, gradients, weights)))
+
+
+def _gradients(model: torch.nn.Module) -> list[torch.Tensor]:
+    return [p.grad.cpu() for p in model.parameters() if p.grad is not None]
+
+
+def _gradient_error(found: list[torch.Tensor], wanted: list[torch.Tensor]) -> float:
+    floor = NOISE_SHARE * max(float(gradient.norm()) for gradient in wanted)
+    errors = [_relative_error(a, b, floor) for a, b in zip(found, wanted, strict=True)]
+    return float(torch.tensor(errors).max())
 
 
 @torch.no_grad()

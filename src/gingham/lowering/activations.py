@@ -176,7 +176,7 @@ def _halves(x: Value, dim: int) -> tuple[Value, Value]:
     return narrowed(x, dim, 0, half), narrowed(x, dim, half, half)
 
 
-@lowering("glu")
+@lowering("glu", strides=like_operands)
 def gated_linear(x: Value, dim: int) -> Value:
     return apply(lambda a, b: a * logistic(b), *_halves(x, dim))
 

@@ -13,6 +13,8 @@ from gingham.lowering import operands as op
 from gingham.lowering.indexing import any_outside
 from gingham.lowering.operands import replaced
 from gingham.lowering.pooling import (
+    AS_FIRST,
+    AS_SECOND,
     averaged,
     averaged_backward,
     for_planes_and_volumes,
@@ -68,7 +70,7 @@ def _even_windows(spans: dict[int, _Spans]) -> tuple[Shape, Shape, Shape, bool, 
     return taps, taps, (0,), False, True, None
 
 
-@for_planes_and_volumes("_adaptive_avg_pool{}d", leader=0)
+@for_planes_and_volumes("_adaptive_avg_pool{}d", AS_FIRST)
 def adaptive_average_pool(rank: int, x: Value, places: Shape) -> Value:
     spans = _spans(rank, x, places)
     if even := _even_windows(spans):
@@ -78,7 +80,7 @@ def adaptive_average_pool(rank: int, x: Value, places: Shape) -> Value:
     return x
 
 
-@for_planes_and_volumes("_adaptive_avg_pool{}d_backward", leader=1)
+@for_planes_and_volumes("_adaptive_avg_pool{}d_backward", AS_SECOND)
 def adaptive_average_pool_backward(rank: int, grad: Value, x: Value) -> Value:
     spans = _spans(rank, x, grad.shape[-rank:])
     if even := _even_windows(spans):
@@ -110,14 +112,14 @@ def _largest(
     return best, op.apply(lambda n: select(n < 0, -1 - n, n), found)
 
 
-@for_planes_and_volumes("adaptive_max_pool{}d", leader=0)
+@for_planes_and_volumes("adaptive_max_pool{}d", AS_FIRST)
 def adaptive_max_pool(rank: int, x: Value, places: Shape) -> tuple[Value, Value]:
     spans = _spans(rank, x, places).values()
     taps = tuple(span.longest for span in spans)
     return _largest(x, places, taps, lambda at, tap: [*map(_Spans.member, spans, at[-rank:], tap)])
 
 
-@for_planes_and_volumes("fractional_max_pool{}d", leader=0)
+@for_planes_and_volumes("fractional_max_pool{}d")
 def fractional_max_pool(
     rank: int, x: Value, taps: Shape, places: Shape, samples: Value
 ) -> tuple[Value, Value]:
@@ -174,12 +176,12 @@ def _max_pool_backward(rank: int, grad: Value, x: Value, *settings_and_indices: 
 
 
 adaptive_backward, fractional_backward = (
-    for_planes_and_volumes(f"{kind}_max_pool{{}}d_backward", leader=1)(_max_pool_backward)
+    for_planes_and_volumes(f"{kind}_max_pool{{}}d_backward", AS_SECOND)(_max_pool_backward)
     for kind in ("adaptive", "fractional")
 )
 
 
-@for_planes_and_volumes("max_unpool{}d", leader=0)
+@for_planes_and_volumes("max_unpool{}d", AS_FIRST)
 def max_unpool(rank: int, x: Value, indices: Value, sizes: Shape, *unused: Shape) -> Outcome:
     require_images(rank, x)
     require(len(sizes) == rank and min(sizes) > 0, "this size of result")

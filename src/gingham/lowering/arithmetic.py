@@ -108,11 +108,23 @@ _POWERS: dict[float, Callable[[Expr], Expr]] = {
 }
 
 
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    """By repeated squaring. A negative power is the truncated quotient."""
+    result, square = ex.const(1, base.dtype), base
+    for bit in range(8 * base.dtype.size):
+        result, square = (
+            select((exponent >> bit & 1).eq(1), result * square, result),
+            square * square,
+        )
+    return select((exponent < 0) & abs(base).ne(1), 0, result)
+
+
 def power_of(base: Expr, exponent: Expr) -> Expr:
     if exponent.op == "const" and exponent.attr in _POWERS:
         require(base.dtype.is_float or exponent.attr >= 0, "a negative power of integers")
         return _POWERS[exponent.attr](base)
-    require(base.dtype.is_float, "a power of integers that is not known in advance")
+    if not base.dtype.is_float:
+        return _integer_power(base, exponent)
     magnitude = select(abs(base).eq(1), 1, op.exp(exponent * op.log(abs(base))))
     is_whole = ex.call("floor", exponent).eq(exponent)
     is_odd = is_whole & ex.call("floor", exponent * 0.5).ne(exponent * 0.5)
@@ -136,6 +148,8 @@ def power(base: Operand, exponent: Operand) -> Value:
         require(op.category(base.dtype) == op.category(exponent.dtype), "these types")
         return apply(lambda x: power_of(x, exponent), base)
     result: Value = _power(base, exponent)
+    # PyTorch refuses a negative one.
+    require(result.dtype.is_float or isinstance(exponent, Value), "a number as an integer's power")
     return result
 
 
@@ -171,9 +185,13 @@ def nan_to_num(x: Value, nan: Expr | None, high: Expr | None, low: Expr | None) 
     return apply(replace if x.dtype.is_float else lambda element: element, x)
 
 
-@pointwise("nextafter", 2, "float")
-def next_after(x: Expr, toward: Expr) -> Expr:
-    require(not x.dtype.is_half, "a half type")
+@lowering("nextafter", strides=like_operands)
+def next_after(x: Value, toward: Value) -> Value:
+    require(not op.require_floats(x, toward).is_half, "a half type")
+    return apply(_neighbour, x, toward)
+
+
+def _neighbour(x: Expr, toward: Expr) -> Expr:
     kind = format_of(x)
     size, is_opposite = kind.magnitude_bits(x), has_sign(x) ^ has_sign(toward)
     shrinks = (is_opposite | (kind.magnitude_bits(toward) < size)) & size.ne(0)

@@ -52,12 +52,14 @@ def floored_quotient(x: Expr, y: Expr) -> Expr:
     return select(y.eq(0), x / y, select(quotient.eq(0), with_sign_of(x / y, quotient), whole))
 
 
-def _division(names: str, body: Callable[[Expr, Expr], Expr]) -> Lowering:
+def _division(
+    names: str, body: Callable[[Expr, Expr], Expr], is_remainder: bool = False
+) -> Lowering:
     unchecked = pointwise("", 2, "numeric")(body)
 
     @lowering(names, strides=unchecked.strides)
     def checked(x: Operand, y: Operand) -> Outcome:
-        result = unchecked(x, y)
+        result = unchecked(*(op.in_common_precision([x, y]) if is_remainder else (x, y)))
         if result.dtype.is_float or result.is_empty:
             return Outcome([result])
         return Outcome([result], failed=op.any_of(apply(lambda e: e.cast(result.dtype).eq(0), y)))
@@ -65,9 +67,11 @@ def _division(names: str, body: Callable[[Expr, Expr], Expr]) -> Lowering:
     return checked
 
 
-fmod = _division("fmod.Tensor fmod.Scalar", _truncated_remainder)
+fmod = _division("fmod.Tensor fmod.Scalar", _truncated_remainder, is_remainder=True)
 remainder = _division(
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _floored_remainder
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor",
+    _floored_remainder,
+    is_remainder=True,
 )
 floor_divide = _division("floor_divide floor_divide.Scalar", floored_quotient)
 _BY_MODE = {None: divide, "trunc": _division("", _truncated_quotient), "floor": floor_divide}

@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable
 
 from gingham.graph import expr as ex
-from gingham.graph.dtypes import boolean, float32
+from gingham.graph.dtypes import boolean
 from gingham.graph.expr import Expr, select
 from gingham.graph.values import Value
 from gingham.lowering import operands as op
-from gingham.lowering.halves import rounded, tensor_type
-from gingham.lowering.operands import Operand, apply, binary, pointwise
+from gingham.lowering.operands import apply, binary, pointwise
 from gingham.lowering.registry import Lowering, Outcome, lowering, require
 from gingham.lowering.strides import like_operands
 
@@ -17,19 +16,8 @@ from gingham.lowering.strides import like_operands
 def _comparison(name: str, body: Callable[[Expr, Expr], Expr]) -> Lowering:
     exact = binary(name, body)
 
-    @lowering(" ".join(exact.names), strides=exact.strides)
-    def compare(*operands: Operand) -> Value:
-        """A half tensor equals the number that it was made from."""
-        given = [x if isinstance(x, Expr) else Value(x.shape, tensor_type(x)) for x in operands]
-        dtype = op.result_type(given)
-        if not dtype.is_half:
-            compared: Value = exact(*operands)
-            return compared
-        return apply(
-            lambda *pair: body(*(rounded(x.cast(float32), dtype) for x in pair)), *operands
-        )
-
-    return compare
+    register = lowering(" ".join(exact.names), strides=exact.strides)
+    return register(lambda *operands: exact(*op.in_common_precision(operands)))
 
 
 def _logical(name: str, body: Callable[..., Expr]) -> Lowering:

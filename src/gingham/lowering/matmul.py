@@ -10,6 +10,7 @@ from gingham.graph.index import Shape
 from gingham.graph.values import Value, compute, contract
 from gingham.lowering import operands as op
 from gingham.lowering.registry import Lowering, lowering, require
+from gingham.lowering.strides import StrideRule, contiguous, like_operands
 
 
 def _product(left: Value, right: Value, ranks: tuple[int, int]) -> Value:
@@ -44,9 +45,11 @@ def _outer(left: Value, right: Value) -> Value:
     return compute(left.shape + right.shape, lambda at: left[at[:1]] * right[at[1:]])
 
 
-def _with_addend(name: str, multiply: Callable[[Value, Value], Value]) -> Lowering:
+def _with_addend(
+    name: str, multiply: Callable[[Value, Value], Value], strides: StrideRule = contiguous
+) -> Lowering:
     # With beta 0 the addend is ignored, even if it is NaN; so is the product with alpha 0.
-    @lowering(name, special={3: (0, 1), 4: (0, 1)})
+    @lowering(name, strides=strides, special={3: (0, 1), 4: (0, 1)})
     def add_product(addend: Value, left: Value, right: Value, beta: Expr, alpha: Expr) -> Value:
         product = multiply(left, right)
         dtype = op.require_floats(addend, product)
@@ -68,7 +71,7 @@ addmv = _with_addend("addmv", mv)
 addmm = _with_addend("addmm", mm)
 baddbmm = _with_addend("baddbmm", bmm)
 addbmm = _with_addend("addbmm", _sum_of_products)
-addr = _with_addend("addr", _outer)
+addr = _with_addend("addr", _outer, lambda views, shape: like_operands(views[:1], shape))
 
 
 @lowering("linalg_cross")

@@ -11,6 +11,7 @@ from gingham.graph.dtypes import DType, float32, float64, int16, uint8
 from gingham.graph.expr import Expr
 from gingham.graph.index import Index, Shape
 from gingham.graph.values import Value, compute, full, reduce, unrolled
+from gingham.lowering.halves import rounded, tensor_type, working_type
 from gingham.lowering.registry import Lowering, require
 from gingham.lowering.strides import like_operands
 
@@ -39,6 +40,22 @@ def result_type(operands: Sequence[Operand]) -> DType:
         [float32 if x.dtype.is_float else x.dtype for x in operands if isinstance(x, Expr)],
     )
     return max((functools.reduce(promote, tier) for tier in tiers if tier), key=category)
+
+
+def in_common_precision(operands: Sequence[Operand]) -> Sequence[Operand]:
+    """For ops that jump, where it matters that PyTorch rounds a number to a half tensor's type."""
+    dtype = result_type(
+        [x if isinstance(x, Expr) else Value(x.shape, tensor_type(x)) for x in operands]
+    )
+    if not dtype.is_half:
+        return operands
+
+    def round_off(x: Expr) -> Expr:
+        return rounded(x, dtype) if x.dtype.is_float else x
+
+    return [
+        round_off(x.cast(float32)) if isinstance(x, Expr) else apply(round_off, x) for x in operands
+    ]
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
@@ -214,8 +231,11 @@ def pointwise(
                     require(0 < category(extra.dtype) <= category(dtype), "this type of number")
 
             def one(*elements: Expr) -> Expr:
-                cast_ones = (item.cast(dtype) for item in elements)
-                return body(*(next(cast_ones) if isinstance(x, Operand) else x for x in arguments))
+                cast_ones = (item.cast(working_type(dtype)) for item in elements)
+                result = body(
+                    *(next(cast_ones) if isinstance(x, Operand) else x for x in arguments)
+                )
+                return result.cast(dtype) if result.dtype.is_float else result
 
             return apply(one, *operands)
 

@@ -15,17 +15,19 @@ from gingham.graph.index import Index, Shape
 from gingham.graph.values import Value, compute, reduce
 from gingham.lowering import operands as op
 from gingham.lowering.registry import Lowering, lowering, require
-from gingham.lowering.strides import channels_last_if
+from gingham.lowering.strides import StrideRule, channels_last_if, contiguous
 from gingham.lowering.windows import Window, make_windows, or_else, spread_back
+
+AS_FIRST, AS_SECOND = channels_last_if(0), channels_last_if(1)
 
 
 def for_planes_and_volumes(
-    name: str, leader: int
+    name: str, planes: StrideRule = contiguous, volumes: StrideRule = contiguous
 ) -> Callable[[Callable[..., Any]], tuple[Lowering, ...]]:
     """Register an op's 2-D and 3-D forms. The function is given that rank first."""
-    strides = channels_last_if(leader)
     return lambda function: tuple(
-        lowering(name.format(rank), strides=strides)(partial(function, rank)) for rank in (2, 3)
+        lowering(name.format(rank), strides=strides)(partial(function, rank))
+        for rank, strides in ((2, planes), (3, volumes))
     )
 
 
@@ -60,7 +62,7 @@ class _Pool:
         return spread_back(self.windows, self.shape, self.x.shape, share)
 
 
-@for_planes_and_volumes("max_pool{}d_with_indices", leader=0)
+@for_planes_and_volumes("max_pool{}d_with_indices", AS_FIRST, AS_FIRST)
 def max_pool(
     rank: int,
     x: Value,
@@ -120,7 +122,7 @@ def _scan_window(
     return winner.cast(uint8)
 
 
-@for_planes_and_volumes("max_pool{}d_with_indices_backward", leader=1)
+@for_planes_and_volumes("max_pool{}d_with_indices_backward", AS_SECOND, AS_SECOND)
 def max_pool_backward(
     rank: int,
     grad: Value,
@@ -192,5 +194,5 @@ def averaged_backward(
     )
 
 
-average_pool = for_planes_and_volumes("avg_pool{}d", leader=0)(averaged)
-average_pool_backward = for_planes_and_volumes("avg_pool{}d_backward", leader=1)(averaged_backward)
+average_pool = for_planes_and_volumes("avg_pool{}d", AS_FIRST)(averaged)
+average_pool_backward = for_planes_and_volumes("avg_pool{}d_backward", AS_SECOND)(averaged_backward)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
-from gingham.graph.dtypes import boolean, int32, int64
+from gingham.graph.dtypes import boolean, float32, int32, int64
 from gingham.graph.expr import Expr, select
 from gingham.graph.index import Index, Shape
 from gingham.graph.values import Value, compute, full, lookup, reduce, scatter
@@ -152,9 +152,10 @@ def repeat_indices(repeats: Value, total: Index | None) -> Outcome:
 
 @lowering("histc", accepts=lambda x, bins, low, high: -math.inf < low <= high < math.inf)
 def histogram(x: Value, bins: int, low: Expr, high: Expr) -> Outcome:
-    """Equal bounds stand for the data's own range."""
-    dtype = op.require_floats(x)
-    require(bins > 0 and not dtype.is_half, "these bins, or a half type")
+    """Equal bounds stand for the data's own range. As on CUDA, the data may be integers."""
+    result_type, dtype = x.dtype, x.dtype if x.dtype.is_float else float32
+    require(bins > 0 and not dtype.is_half and x.dtype is not boolean, "these bins, or this type")
+    x = op.cast(x, dtype)
     least, most = op.reduce_all("min", x)[()], op.reduce_all("max", x)[()]
     is_free = low.eq(high) if not x.is_empty else ex.const(False, boolean)
     start, stop = select(is_free, least, low.cast(dtype)), select(is_free, most, high.cast(dtype))
@@ -164,4 +165,4 @@ def histogram(x: Value, bins: int, low: Expr, high: Expr) -> Outcome:
     hits = apply(lambda e: ((e >= start) & (e <= stop)).cast(int32), x)
     counts = scatter(op.zeros((bins,), int32), hits, lambda at: [lookup(places, at, bins)], "add")
     failed = full((), ~(op.is_finite(start) & op.is_finite(stop)))
-    return Outcome([op.cast(counts, dtype)], failed=failed)
+    return Outcome([op.cast(counts, result_type)], failed=failed)

@@ -46,7 +46,7 @@ def _other(op: Any, *args: Any) -> Any:
 def _feign_pinning() -> torch.library.Library:
     """To find unused parameters, DDP insists on pinned memory, for which Python has no allocator.
 
-    Uploads need none. This slows every allocation on the CPU a little, so it waits for such a model.
+    Uploads need none. This slows every CPU allocation a little, so it waits for such a model.
     """
     library = torch.library.Library("aten", "IMPL")
 

@@ -78,6 +78,17 @@ def _adapt_hub_kernels(module: Any) -> None:
         )
 
 
+def _adapt_device_map(module: Any) -> None:
+    """Left to itself, "auto" finds no GPU, and silently takes the CPU."""
+    stock = module.check_and_set_device_map
+
+    def check(device_map: Any) -> Any:
+        checked = stock(device_map)
+        return {"": torch.device(DEVICE_NAME, 0)} if isinstance(checked, str) else checked
+
+    module.check_and_set_device_map = check
+
+
 def _adapt_compiler(module: Any) -> None:
     # The engine compiles whole steps by itself, and Inductor knows nothing of it.
     torch.compiler.set_stance("force_eager")
@@ -89,6 +100,7 @@ _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "accelerate.state": _adapt_accelerate,
     "transformers.training_args": _adapt_trainer,
     "transformers.integrations.hub_kernels": _adapt_hub_kernels,
+    "transformers.modeling_utils": _adapt_device_map,
     "torch._dynamo": _adapt_compiler,
 }
 
@@ -97,7 +109,7 @@ def _adapt(module: ModuleType) -> None:
     try:
         _ADAPTERS[module.__name__](module)
     except AttributeError as error:
-        message = f"gingham does not know this version of {module.__name__}, which may pass over the device ({error})"
+        message = f"this version of {module.__name__} may pass over gingham's device ({error})"
         warnings.warn(message, stacklevel=2)
 
 
