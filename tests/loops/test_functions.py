@@ -47,28 +47,12 @@ def sweep(dtype, decades):
     return torch.cat([magnitudes, -magnitudes, torch.tensor(SPECIAL[:7], dtype=dtype)])
 
 
+CIRCULAR = ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
+IN_FLOAT64 = ["exp", "expm1", "log", "log1p", "tanh", "erf", "atan", "asinh", "erfc", "erfinv"]
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "exp2",
-        "log2",
-        "log10",
-        "erfinv",
-        "ndtri",
-        "i0e",
-        "i1e",
-    ],
+    "name", [*CIRCULAR, "exp2", "log2", "log10", "erfinv", "ndtri", "i0e", "i1e"]
 )
 def test_other_functions(device, name):
     assert_accurate(device, name, sweep(torch.float32, 37), 3e-6)
@@ -80,24 +64,7 @@ def test_functions_that_magnify_the_rounding_of_their_argument(device, name):
     assert_accurate(device, name, sweep(torch.float32, 18), 2e-5, 3e-6 * ("gamma" in name))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "tanh",
-        "erf",
-        "atan",
-        "asinh",
-        "erfc",
-        "erfinv",
-        "lgamma",
-        "digamma",
-        "i0e",
-    ],
-)
+@pytest.mark.parametrize("name", [*IN_FLOAT64, "lgamma", "digamma", "i0e"])
 def test_float64(device, name):
     if not running_engine().driver.limits.has_float64:
         pytest.skip("this device has no float64")

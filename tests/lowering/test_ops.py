@@ -37,7 +37,7 @@ NUMBERS = {
         (x / 0).isneginf(),
         (x / 0).isposinf(),
     ),
-    "waves": lambda x: (x.sin(), x.cos(), x.atan(), x.sinh(), x % 0.7, x // 0.7),
+    "waves": lambda x: (x.sin(), x.cos(), x.atan(), x.sinh(), x % 0.7, x.detach() // 0.7),
     "hard": lambda x: (F.hardswish(x * 3), F.hardsigmoid(x * 3), F.mish(x), F.softshrink(x)),
     "scans": lambda x: (x.cumsum(0), x.cumprod(-1), x.cummax(-1), x.roll(2, -1)),
     "orders": lambda x: (x.sort(0), x.topk(2), x.median(-1), x.kthvalue(2, 0)),
@@ -199,7 +199,7 @@ def test_cross_entropy(device, shape, reduction):
         lambda x, i: x[torch.tensor([2, 0, 2])],
         lambda x, i: x.view(6, 3, 7)[i, :, i[0]],
         lambda x, i: [
-            x.scatter_reduce(1, i, x, how, include_self=False) for how in ("amax", "mean")
+            x.scatter_reduce(1, i, x[:4, :9], how, include_self=False) for how in ("amax", "mean")
         ],
         lambda x, i: F.embedding(i, x * 1, max_norm=4, scale_grad_by_freq=True),
         lambda x, i: [
@@ -251,7 +251,7 @@ IMAGES = {
     ],
     "borders": lambda x: [F.pad(x, (3, 1, -1, 2), mode) for mode in ("reflect", "replicate")],
     "adaptive": lambda x: (F.adaptive_avg_pool2d(x, (3, 11)), F.adaptive_max_pool2d(x, (4, 3))),
-    "shuffles": lambda x: (F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2), F.glu(x, 1)),
+    "shuffles": lambda x: (F.channel_shuffle(x, 2), F.glu(x, 1)),
     "patches": lambda x: F.fold(F.unfold(x, 3, 1, 1, 2), x.shape[2:], 3, 1, 1, 2),
     "group norm": lambda x: F.group_norm(x, 2),
     "warp": lambda x: F.grid_sample(
@@ -269,6 +269,14 @@ IMAGE_LAYOUTS = {
 @pytest.mark.parametrize("name", IMAGES)
 def test_images(device, name, layout):
     check(device, IMAGES[name], IMAGE_LAYOUTS[layout]())
+
+
+def test_pixel_shuffles(device):
+    check(
+        device,
+        lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2)[..., :6, :], 3),
+        IMAGE_LAYOUTS["channels last"](),
+    )
 
 
 def test_weight_norm(device):

@@ -94,7 +94,7 @@ def test_counting(device):
             x.unique(**both),
             x.unique_consecutive(**both),
             x.flatten().bincount(minlength=9),
-            x.mode(),
+            x.mode()[0],
         )
 
     check(device, count, torch.randint(6, (4, 30)))

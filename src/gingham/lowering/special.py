@@ -111,16 +111,23 @@ def _zeta(s: int, x: Expr) -> Expr:
     ]
     total = _inverse_power(far, s) * (0.5 + polynomial(1 / (far * far), series) / far)
     total += -op.log(far) if s == 1 else _inverse_power(far, s - 1) * (1 / (s - 1))
-    return sum((_inverse_power(x + k, s) for k in reversed(range(_FAR))), total)
+    return sum((_inverse_power(x + k if k else x, s) for k in reversed(range(_FAR))), total)
+
+
+def _digamma(x: Expr) -> Expr:
+    rest = x - ex.call("round", x)
+    cotangent = select(rest.eq(0), math.nan, sin_pi(0.5 - abs(rest)) / sin_pi(rest))
+    return -_zeta(1, select(x < 0, 1 - x, x)) - select(x < 0, math.pi * cotangent, 0)
 
 
 def _polygamma(order: int, x: Expr) -> Expr:
     """Below zero, the terms up to the origin are a difference of two sums."""
+    if not order:
+        return _digamma(x)
     s, above, below = order + 1, x - op.floor(x), op.floor(x) + 1 - x
     mirrored = (_zeta(s, below) - _zeta(s, 1 - x)) * (-1) ** s
     total = _zeta(s, select(x < 0, above, x)) + select(x < 0, mirrored, 0)
-    result = total * ((-1) ** s * math.factorial(order))
-    return result if order else select((x < 0) & above.eq(0), math.nan, result)
+    return total * ((-1) ** s * math.factorial(order))
 
 
 @lowering("polygamma", strides=like_first)
@@ -161,7 +168,7 @@ erf, erfc, erfcx = unary("erf", op.erf), unary("erfc", _erfc), unary("special_er
 log_ndtr = unary("special_log_ndtr", _log_ndtr)
 ndtri = unary("special_ndtri", lambda p: _normal_quantile(p - 0.5, ex.minimum(p, 1 - p)))
 erfinv = unary("erfinv", lambda x: _normal_quantile(x * 0.5, (1 - abs(x)) * 0.5) * _ROOT_HALF)
-lgamma, digamma = unary("lgamma", _lgamma), unary("digamma", functools.partial(_polygamma, 0))
+lgamma, digamma = unary("lgamma", _lgamma), unary("digamma", _digamma)
 i0e = unary("special_i0e", functools.partial(_scaled_bessel, 0))
 i1e = unary("special_i1e", functools.partial(_scaled_bessel, 1))
 i0 = unary("i0 special_modified_bessel_i0", lambda x: _scaled_bessel(0, x) * op.exp(abs(x)))

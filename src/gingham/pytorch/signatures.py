@@ -56,7 +56,9 @@ def _kind(argument: Any, is_special: bool) -> Kind:
         is_special and "int" in text
     ):
         return Kind.DATA
-    return Kind.SIZE if "SymInt" in text else Kind.PLAIN
+    # A SymInt's text is "int".
+    kinds = [part.kind() for part in (argument.real_type, *argument.real_type.containedTypes())]
+    return Kind.SIZE if "SymIntType" in kinds else Kind.PLAIN
 
 
 class Op:
