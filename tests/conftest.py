@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", default="", help="as GINGHAM_GPU: whose tile shapes to use")
     parser.addoption("--features", default="", help="as GINGHAM_FEATURES")
     parser.addoption("--large", action="store_true", help="also full-size and downloaded models")
+    parser.addoption("--entries", type=int, default=100, help="how many OpInfo entries to try")
     parser.addoption("--programs", type=int, default=150, help="how many random programs to try")
 
 

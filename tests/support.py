@@ -28,7 +28,7 @@ def running_engine():
     return torch.gingham.backend.engine
 
 
-def assert_same(found, wanted):
+def assert_same(found, wanted, noise=0):
     """Floats agree to 1e-4 of the result's scale, and everything else exactly."""
     for ours, theirs in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
         if not isinstance(theirs, torch.Tensor):
@@ -37,8 +37,8 @@ def assert_same(found, wanted):
         ours, theirs = ours.detach().cpu(), theirs.detach()
         slack = 0
         if theirs.is_floating_point() and theirs.numel():
-            slack = HALF_TOLERANCES.get(theirs.dtype, TOLERANCE)
-            slack *= theirs.nan_to_num(0, 0, 0).abs().max().item()
+            scale = theirs.nan_to_num(0, 0, 0).abs().max().item()
+            slack = max(HALF_TOLERANCES.get(theirs.dtype, TOLERANCE) * scale, noise)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=slack, equal_nan=True)
 
 

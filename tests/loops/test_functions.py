@@ -60,8 +60,11 @@ def test_other_functions(device, name):
 
 @pytest.mark.parametrize("name", ["erfc", "erfcx", "log_ndtr", "lgamma", "digamma"])
 def test_functions_that_magnify_the_rounding_of_their_argument(device, name):
-    # The gamma functions have zeros that are not floats, beside which no relative bound holds.
-    assert_accurate(device, name, sweep(torch.float32, 18), 2e-5, 3e-6 * ("gamma" in name))
+    # Below zero the gamma functions are differences, which beside their zeros keep only the
+    # relative precision of their terms: of about log(-x).
+    x = sweep(torch.float32, 18)
+    assert_accurate(device, name, x[x > -20], 2e-5, 3e-6 * ("gamma" in name))
+    assert_accurate(device, name, x[x <= -20], 2e-5, 2e-5 * ("gamma" in name))
 
 
 @pytest.mark.parametrize("name", [*IN_FLOAT64, "lgamma", "digamma", "i0e"])

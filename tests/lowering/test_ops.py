@@ -197,6 +197,7 @@ def test_cross_entropy(device, shape, reduction):
         lambda x, i: x.scatter(1, i[:, :1], 7.0),
         lambda x, i: x.index_put((i[0],), x[0], accumulate=True),
         lambda x, i: x[torch.tensor([2, 0, 2])],
+        lambda x, i: x[(i - 2).int()],
         lambda x, i: x.view(6, 3, 7)[i, :, i[0]],
         lambda x, i: [
             x.scatter_reduce(1, i, x[:4, :9], how, include_self=False) for how in ("amax", "mean")

@@ -9,16 +9,20 @@ from unittest import mock
 
 import torch
 from support import assert_same, moved
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import gingham
 
 COMPILED, FALLS_BACK, DIFFERS, RAISES = "compiled", "falls back", "differs", "raises"
+WRONG = "wrong"
+# PyTorch's own absolute tolerance for float32. Within it a result may differ, but is not wrong.
+NOISE = 1e-5
 
 
 class Verdict(NamedTuple):
     outcome: str
-    # The ops that fell back, or the error.
+    # The ops that fell back, the sample that differed, or the error.
     detail: str = ""
 
 
@@ -86,17 +90,20 @@ def _kinds(results):
 
 
 def _is_random(name, sample, wanted):
+    if torch.Tag.nondeterministic_seeded not in _tags(name, sample):
+        return False
+    return any(not _agree(_run(name, sample, "cpu", seed), wanted) for seed in range(1, 17))
+
+
+def _agree(found, wanted, noise=0):
     try:
-        for seed in range(1, 17 if torch.Tag.nondeterministic_seeded in _tags(name, sample) else 1):
-            assert_same(_run(name, sample, "cpu", seed), wanted)
+        assert_same(found, wanted, noise)
     except AssertionError:
-        return True
-    return False
+        return False
+    return True
 
 
 def _tags(name, sample):
-    from torch.utils._python_dispatch import TorchDispatchMode
-
     tags = set()
 
     class Watch(TorchDispatchMode):
@@ -112,24 +119,24 @@ def _tags(name, sample):
 def _compare(name, sample, device):
     wanted = _run(name, sample, "cpu", 0)
     found = [x.cpu() if torch.is_tensor(x) else x for x in _run(name, sample, device, 0)]
-    assert _kinds(found) == _kinds(wanted)
-    try:
-        assert_same(found, wanted)
-    except AssertionError:
-        # The device has its own random stream, and `empty` promises no contents.
-        if "empty" not in name and not _is_random(name, sample, wanted):
-            raise
+    if _kinds(found) != _kinds(wanted):
+        return WRONG
+    # The device has its own random stream, and `empty` promises no contents.
+    if _agree(found, wanted) or "empty" in name or _is_random(name, sample, wanted):
+        return COMPILED
+    return DIFFERS if _agree(found, wanted, NOISE) else WRONG
 
 
 def judge(name, device, most_samples, **variety):
     before = Counter(gingham.stats().fallbacks)
     try:
         with warnings.catch_warnings(action="ignore"):
-            for sample in samples_of(name, most_samples, **variety):
-                _compare(name, sample, device)
-    except AssertionError as error:
-        return Verdict(DIFFERS, " ".join(str(error).split()))
+            samples = samples_of(name, most_samples, **variety)
+            outcomes = {_compare(name, sample, device): sample.summary() for sample in samples}
     except Exception as error:
         return Verdict(RAISES, f"{type(error).__name__}: {error}")
+    for outcome in (WRONG, DIFFERS):
+        if outcome in outcomes:
+            return Verdict(outcome, outcomes[outcome])
     fallen = sorted(Counter(gingham.stats().fallbacks) - before)
     return Verdict(FALLS_BACK if fallen else COMPILED, " ".join(fallen))

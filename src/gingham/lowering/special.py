@@ -127,7 +127,7 @@ def _polygamma(order: int, x: Expr) -> Expr:
     s, above, below = order + 1, x - op.floor(x), op.floor(x) + 1 - x
     mirrored = (_zeta(s, below) - _zeta(s, 1 - x)) * (-1) ** s
     total = _zeta(s, select(x < 0, above, x)) + select(x < 0, mirrored, 0)
-    return total * ((-1) ** s * math.factorial(order))
+    return total * ((-1.0 if s % 2 else 1.0) * math.factorial(order))
 
 
 @lowering("polygamma", strides=like_first)

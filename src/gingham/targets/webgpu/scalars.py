@@ -54,6 +54,10 @@ class Scalars:
             return f"pair_from_float({text})"
         elif want == PAIR and have != PAIR:
             return f"{PAIR}({text}, 0u)" if source is uint32 else f"pair_from_int(i32({text}))"
+        elif want == "i64" and have in ("i32", "u32"):
+            # naga would extend the sign of a u32, and Mesa 22 miscompiles the comparison of a
+            # constant with what it can see was widened.
+            return f"(i64({have[0]}64({text})) + i64(opaque))"
         return _wrapped(text if have == want else f"{want}({text})", target)
 
     def apply(self, op: str, operands: Sequence[Reg], args: Sequence[str]) -> str:

@@ -1,0 +1,37 @@
+"""A seeded slice of PyTorch's OpInfo database. `make operators` runs all of it."""
+
+import random
+
+import pytest
+from opinfo.entries import COMPILED, FALLS_BACK, WRONG, entries, judge
+from opinfo.reasons import reason_for
+from support import running_engine
+
+from gingham.loops.builder import Builder
+
+PARTS = 4
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("is_strided", [False, True], ids=["as given", "strided"])
+def test_entries_match_the_cpu_or_have_a_reason(device, request, is_strided, part):
+    names = sorted(entries())
+    random.Random(is_strided).shuffle(names)
+    if is_strided:
+        # These address the storage, or want contiguous operands on the CPU too.
+        names = [name for name in names if "as_strided" not in name and "view" not in name]
+    allowed = [COMPILED]
+    if not running_engine().driver.limits.has_float64:
+        allowed.append(FALLS_BACK)
+    unexplained = {}
+    for name in names[part : request.config.getoption("--entries") : PARTS]:
+        verdict = judge(name, device, 3, is_strided=is_strided)
+        if verdict.outcome not in allowed and not reason_for(name, verdict.outcome):
+            unexplained[name] = verdict
+    assert not unexplained
+
+
+def test_a_wrong_kernel_is_called_wrong(device, monkeypatch):
+    stock = Builder.op
+    monkeypatch.setattr(Builder, "op", lambda b, op, *x: stock(b, op.replace("floor", "ceil"), *x))
+    assert judge("floor", device, 1).outcome == WRONG
