@@ -86,7 +86,7 @@ def main():
                 if not reason_for(name, outcome):
                     print(f"{device_id}: {name} {outcome}, with no reason: {detail}", flush=True)
     rows = [
-        f"| {outcome.capitalize()} | {reason or 'Unexplained'} | {', '.join(f'`{n}`' for n in sorted(group))} |"
+        f"| {outcome.capitalize()} | {reason or 'Unexplained'} | `{'`, `'.join(sorted(group))}` |"
         for (outcome, reason), group in sorted(groups.items())
     ]
     version = torch.__version__.partition("+")[0]

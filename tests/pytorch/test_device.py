@@ -5,6 +5,7 @@ import io
 import pickle
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -199,3 +200,12 @@ def test_python_threads_share_the_tape(device):
         worker.join()
     for number in range(4):
         assert_same(results[number], [(weight * (number + n)) @ weight for n in range(25)])
+
+
+def test_another_thread_reads_a_finished_result_without_cutting_the_tape(device):
+    finished = torch.ones(3).to(device)
+    pending = finished * 2
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(finished.tolist).result() == [1, 1, 1]
+        assert not gingham.stats().launches
+        assert pool.submit(pending.tolist).result() == [2, 2, 2]

@@ -53,6 +53,8 @@ class Engine:
         # Storages from `torch.empty`, which get memory when they are first written.
         self.blanks: set[weakref.ref[Payload]] = set()
         self.tape: list[Entry] = []
+        # The thread that recorded the tape's first op.
+        self.tape_owner = 0
         self.uploaded_bytes = 0
         self.backward_depth = 0
         self.tape_has_backward = False
@@ -67,6 +69,11 @@ class Engine:
         with self.lock:
             self.cut(cause)
             self.settle()
+
+    def flush_to_read(self, payload: Payload, cause: str) -> None:
+        """Keras reads one step's logs from another thread, which must not split the next step."""
+        if payload.is_pending or self.tape_owner == threading.get_ident():
+            self.flush(cause)
 
     def cut(self, cause: str) -> None:
         """Like `flush`, but a GPU is not waited for: its failure raises at the next of either."""

@@ -1,6 +1,7 @@
 """The kernel behind every lowered op. Its cost is the floor on a step's time, so it does little:
 describe the arguments, look the description up, make the results, append to the tape."""
 
+import threading
 from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
@@ -51,6 +52,7 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
                 return fall_back(backend, op.overload, args, kwargs, signature)
             if not engine.tape:
                 interrupts.watch()
+                engine.tape_owner = threading.get_ident()
             elif engine.tape_has_backward or len(engine.tape) >= LOOP_OPS:
                 cut_before_op(engine, signature, args)
             obstacle = None

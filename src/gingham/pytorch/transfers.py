@@ -151,7 +151,7 @@ class Transfers:
             source = torch.tensor(source, dtype=target.dtype, device="cpu")
         with engine.lock:
             if not is_ours(target):
-                engine.flush("a tensor is read")
+                engine.flush_to_read(payload_of(source), "a tensor is read")
                 target.copy_(backend.read(source))
             elif not is_ours(source):
                 self._upload(target, source)
@@ -185,7 +185,7 @@ class Transfers:
     def item(self, tensor: Tensor) -> Any:
         engine = self._backend.engine
         with engine.lock:
-            engine.flush("a number is read")
+            engine.flush_to_read(payload_of(tensor), "a number is read")
             numpy_type = _NUMPY_TYPES.get(tensor.dtype)
             if numpy_type is None or tensor.numel() != 1:
                 return aten._local_scalar_dense.default(self._backend.read(tensor))
