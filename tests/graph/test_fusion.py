@@ -26,6 +26,22 @@ def test_bias_and_activation_are_a_matmuls_epilogue(device):
     assert launches_of(lambda: F.gelu(F.linear(x, weight.t(), bias))) == 1
 
 
+def test_a_channels_last_model_pays_for_no_transposes(device):
+    def layers(x, weight, convert):
+        for _ in range(2):
+            x = convert(
+                F.max_pool2d(F.conv2d(convert(x, 0, 3, 1, 2), weight).relu(), 2), 0, 2, 3, 1
+            )
+        return x
+
+    x, weight = torch.randn(4, 16, 16, 16).to(device), torch.randn(16, 16, 3, 3).to(device)
+    plain = launches_of(lambda: layers(x, weight, lambda x, *order: x))
+    assert (
+        launches_of(lambda: layers(x, weight, lambda x, *order: x.permute(order).contiguous()))
+        <= plain
+    )
+
+
 def test_what_nobody_keeps_is_not_computed(device):
     x = torch.randn(64, 64).to(device)
     assert launches_of(lambda: [x @ x, None][1]) == 0

@@ -235,7 +235,11 @@ def test_what_crashes_a_bare_python_device_works_or_raises():
 
         storage = torch.UntypedStorage(8, device="gingham").fill_(3)
         storage[1] = 4
-        assert storage.resize_(12).tolist()[:3] == [3, 4, 3] and storage.new().nbytes() == 0
+        if torch.__version__ >= "2.12":
+            assert storage.resize_(12).nbytes() == 12
+        else:
+            pytest.raises(gingham.GinghamError, storage.resize_, 12).match("needs PyTorch 2.12")
+        assert storage.tolist()[:3] == [3, 4, 3] and storage.new().nbytes() == 0
         assert storage[1:3].tolist() == [4, 3] and repr(storage)
         unsupported = storage.share_memory_, storage.pin_memory, x.detach().__dlpack__, x.to_sparse
         for attempt in unsupported:
