@@ -82,6 +82,15 @@ def test_a_missing_or_unsupported_package_says_what_to_install(sabotage, advice)
     assert advice in run_code(code % ["devices"]).stdout
 
 
+def test_an_interface_that_is_missed_while_registering_is_named_too():
+    run_code("""
+        import pytest, torch, gingham
+        del torch.library.get_kernel
+        with pytest.raises(gingham.GinghamError, match="lacks an interface.*get_kernel"):
+            gingham.device()
+    """)
+
+
 def test_a_bad_setting_names_its_choices(monkeypatch):
     monkeypatch.setenv("GINGHAM_THREADS", " Portable ")
     assert read_settings().portable_threads

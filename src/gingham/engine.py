@@ -1,10 +1,11 @@
 """The private way into the engine. Importing it imports neither torch nor a target."""
 
+import contextlib
 import functools
 import importlib
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -59,12 +60,18 @@ def require_supported_torch() -> None:
             f"gingham's devices need PyTorch {OLDEST_TORCH} or newer, and this is {version}; "
             f"upgrade it with: {_INSTALL_TORCH}"
         )
-    try:
+    with _explaining_missing_interfaces():
         importlib.import_module("gingham.pytorch.private")
-    except (AttributeError, ImportError) as error:
+
+
+@contextlib.contextmanager
+def _explaining_missing_interfaces() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, KeyError) as error:
         raise GinghamError(
-            f"PyTorch {version} lacks an interface that gingham needs ({error}); "
-            f"install a tested version with: python -m pip install torch=={TESTED_TORCH}"
+            f"PyTorch {import_torch().__version__} lacks an interface that gingham needs "
+            f"({error}); install a tested version with: python -m pip install torch=={TESTED_TORCH}"
         ) from error
 
 
@@ -134,10 +141,13 @@ def start(device_id: str, description: str) -> None:
                 )
             return
         require_supported_torch()
-        from gingham.pytorch.register import register
+        engine = make_engine(device_id, read_settings())
+        with _explaining_missing_interfaces():
+            from gingham.pytorch.register import register
 
-        again = functools.partial(start, device_id, description)
-        register(make_engine(device_id, read_settings()), device_id, description, again)
+            register(
+                engine, device_id, description, functools.partial(start, device_id, description)
+            )
 
 
 def stats() -> Stats:

@@ -121,7 +121,10 @@ def test_running_out_of_memory_raises_and_the_device_lives_on(device):
         lambda x: x.new_empty(-1),
         lambda x: x.as_strided((9, 9), (9, 1)),
         lambda x: x.byte().fill_(300),
-        lambda x: x.byte().clamp(max=300),
+        pytest.param(
+            lambda x: x.byte().clamp(max=300),
+            marks=pytest.mark.skipif(torch.__version__ >= "2.15", reason="it is now allowed"),
+        ),
         lambda x: x.masked_fill(x > 0, 1e300),
     ],
 )

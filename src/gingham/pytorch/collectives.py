@@ -87,6 +87,6 @@ def register_collectives() -> list[torch.library.Library]:
     with warnings.catch_warnings(action="ignore"):
         for names, kernel in ((_RECEIVING_OPS, _receiving), (_OTHER_OPS, _other)):
             for name in names.split():
-                op = getattr(torch.ops.c10d, name).default
-                library.impl(name, functools.partial(kernel, op), private.DISPATCH_KEY)
+                if op := getattr(torch.ops.c10d, name, None):
+                    library.impl(name, functools.partial(kernel, op.default), private.DISPATCH_KEY)
     return [library]

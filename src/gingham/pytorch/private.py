@@ -25,6 +25,7 @@ storage_at = _C._construct_storage_from_data_pointer
 swap_address: Any = getattr(StorageBase, "_swap_data_ptr_", None)
 all_op_names = _C._dispatch_get_all_op_names
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+_is_dispatched = _C._dispatch_has_kernel
 takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors
 set_conj = _C._set_conj
 set_neg = _C._set_neg
@@ -42,7 +43,7 @@ def overloads_of(name: str) -> list[Any]:
     """Without TorchScript's own, such as `floor.float`, which share ATen's names."""
     packet = getattr(torch.ops.aten, name, None)
     forms = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return [form for form in forms if _C._dispatch_has_kernel(form.name())]
+    return [form for form in forms if _is_dispatched(form.name())]
 
 
 def finished_work(result: Any) -> Any:
