@@ -16,7 +16,7 @@ import gingham
 
 COMPILED, FALLS_BACK, DIFFERS, RAISES = "compiled", "falls back", "differs", "raises"
 WRONG = "wrong"
-# PyTorch's own absolute tolerance for float32. Within it a result may differ, but is not wrong.
+# PyTorch's own absolute tolerance for float32. A result this near the CPU's float64 is not wrong.
 NOISE = 1e-5
 
 
@@ -48,7 +48,7 @@ def samples_of(name, most, dtype=torch.float32, is_strided=False):
     return [sample.noncontiguous() for sample in chosen] if is_strided else chosen
 
 
-def _arguments(name, sample, device):
+def _arguments(name, sample, device, in_float64):
     def move(value):
         if isinstance(value, torch.Size):
             return value
@@ -58,7 +58,9 @@ def _arguments(name, sample, device):
             return value
         if value.layout is not torch.strided:
             return value.to(device)
-        return moved(value.detach(), device).requires_grad_(value.requires_grad)
+        copy = moved(value.detach(), device)
+        copy = copy.double() if in_float64 and copy.is_floating_point() else copy
+        return copy.requires_grad_(value.requires_grad)
 
     given = (sample.input, *sample.args), sample.kwargs
     args, kwargs = tree_map(move, given, is_leaf=lambda value: isinstance(value, torch.Size))
@@ -68,8 +70,8 @@ def _arguments(name, sample, device):
     return args, kwargs
 
 
-def _run(name, sample, device, seed):
-    op, (args, kwargs) = entries()[name], _arguments(name, sample, device)
+def _run(name, sample, device, seed, in_float64=False):
+    op, (args, kwargs) = entries()[name], _arguments(name, sample, device, in_float64)
     leaves = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.requires_grad]
     torch.manual_seed(seed)
     # Entries seed themselves, which would hide that their results are random.
@@ -79,7 +81,7 @@ def _run(name, sample, device, seed):
     tracked = [x for x in tracked if torch.is_tensor(x) and x.requires_grad]
     generator = torch.Generator().manual_seed(1)
     upstream = [
-        torch.randn(x.shape, generator=generator, dtype=x.dtype).to(x.device) for x in tracked
+        torch.randn(x.shape, generator=generator).to(x.device, x.dtype) for x in tracked
     ]
     gradients = torch.autograd.grad(tracked, leaves, upstream, allow_unused=True) if tracked else ()
     return tree_leaves((results, gradients))
@@ -124,7 +126,9 @@ def _compare(name, sample, device):
     # The device has its own random stream, and `empty` promises no contents.
     if _agree(found, wanted) or "empty" in name or _is_random(name, sample, wanted):
         return COMPILED
-    return DIFFERS if _agree(found, wanted, NOISE) else WRONG
+    exact = _run(name, sample, "cpu", 0, in_float64=True)
+    exact = [x.to(like.dtype) if torch.is_tensor(x) else x for x, like in zip(exact, wanted, strict=True)]
+    return DIFFERS if _agree(found, exact, NOISE) else WRONG
 
 
 def judge(name, device, most_samples, **variety):

@@ -42,7 +42,7 @@ _REASONS = [
         r"(nn\.functional\.|native_|_native_|_)(batch|layer|group)_norm\w*|nn\.functional\.normalize"
         r"|corrcoef",
         "In some sample a gradient cancels to nearly zero, and both sides give rounding noise. "
-        "They agree to 1e-5, though not to 1e-4 of that noise",
+        "The device is within 1e-5 of the CPU's float64",
     ),
     (RAISES, r"sparse\.[\w.]+|to_sparse", "Sparse tensors: `NotImplementedError`"),
     (RAISES, r"jiterator_\w+", "They compile CUDA source, and raise the same error on the CPU"),
