@@ -8,7 +8,7 @@ from support import require
 
 import gingham
 from gingham import engine
-from gingham.settings import CACHE_VARIABLE, read_settings
+from gingham.settings import CACHE_VARIABLE, CONFIG_VARIABLE, read_settings
 
 settings.register_profile(
     "quick",
@@ -59,6 +59,7 @@ def private_environment(request, tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("GINGHAM_")]:
             patch.delenv(name)
         patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(CONFIG_VARIABLE, str(tmp_path_factory.mktemp("config")))
         patch.setenv("GINGHAM_DEVICE", request.config.getoption("--device"))
         patch.setenv("GINGHAM_GPU", request.config.getoption("--gpu"))
         patch.setenv("GINGHAM_FEATURES", request.config.getoption("--features"))

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
+from typer.testing import CliRunner
 
 import gingham
+from gingham.cli import app
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 1e-4
@@ -121,3 +123,9 @@ def run_code(code, **options):
 
 def run_gingham(*arguments, **options):
     return run_python("-m", "gingham", *arguments, **options)
+
+
+def invoke(*arguments, **options):
+    """The command, in this process."""
+    variables = {"NO_COLOR": "1", "COLUMNS": "200"}
+    return CliRunner().invoke(app, list(map(str, arguments)), env=variables, **options)

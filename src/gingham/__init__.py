@@ -19,8 +19,8 @@ __version__ = "0.1.0"
 def device(id: str | None = None) -> torch.device:  # noqa: A002
     """The `torch.device` for an id from `devices()`.
 
-    With no id: the one in `GINGHAM_DEVICE`, or else the best. An engine device such as `llvm:0`
-    registers the PyTorch device type `"gingham"`, and is returned as `gingham:0`.
+    With no id: the one in `GINGHAM_DEVICE`, the saved one, or else the best. An engine device such
+    as `llvm:0` registers the PyTorch device type `"gingham"`, and is returned as `gingham:0`.
     """
     return open_device(choose(id))
 

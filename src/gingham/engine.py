@@ -23,6 +23,7 @@ GPU_TARGETS = ("webgpu", "opencl") if sys.platform == "darwin" else ("opencl", "
 OLDEST_TORCH = "2.11"
 TESTED_TORCH = "2.13.0"
 _INSTALL_TORCH = f'python -m pip install "torch>={OLDEST_TORCH}"'
+_OR_CHOOSE = "or, for the build that suits your GPU: gingham install"
 
 _starting = threading.Lock()
 
@@ -50,7 +51,9 @@ def import_torch() -> ModuleType:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == "torch"
         problem = "is not installed" if is_absent else f"cannot be imported ({error})"
         command = _INSTALL_TORCH if is_absent else f"{_INSTALL_TORCH} --force-reinstall"
-        raise GinghamError(f"PyTorch {problem}; install it with: {command}") from error
+        raise GinghamError(
+            f"PyTorch {problem}; install it with: {command} ({_OR_CHOOSE})"
+        ) from error
 
 
 def require_supported_torch() -> None:

@@ -1,10 +1,15 @@
-"""The only reader of the environment. docs/usage.md describes each variable."""
+"""The only reader of the environment and the saved choice. docs/usage.md describes both."""
 
 import contextlib
 import os
+import re
+import tempfile
+import tomllib
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -13,8 +18,14 @@ from gingham.errors import GinghamError
 DEVICE_VARIABLE = "GINGHAM_DEVICE"
 CACHE_VARIABLE = "GINGHAM_CACHE_DIR"
 OPENCL_VENDORS_VARIABLE = "OCL_ICD_VENDORS"
+CONFIG_VARIABLE = "GINGHAM_CONFIG_DIR"
+# Saved settings carry this, and later releases must still read them.
+FORMAT = 1
 MAX_DEBUG = 5
 TUNING_SECONDS = 30
+# In place of a device's id.
+AUTOMATIC = "auto"
+_SAVED_KEYS = {"format": int, "device": str, "name": str}
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,89 @@ def read_settings() -> Settings:
         gpu_profile=_word("GINGHAM_GPU"),
         least_features=_choice("GINGHAM_FEATURES", "all", "least") == "least",
     )
+
+
+@dataclass(frozen=True)
+class SavedChoice:
+    device: str
+    # Ids can move when hardware comes and goes.
+    name: str | None = None
+
+
+def settings_file() -> Path:
+    folder = os.environ.get(CONFIG_VARIABLE, "").strip() or platformdirs.user_config_dir("gingham")
+    return Path(folder).expanduser().absolute() / "settings.toml"
+
+
+def _settings_text() -> str:
+    try:
+        return settings_file().read_text("utf-8-sig")
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    except (OSError, UnicodeError) as error:
+        raise GinghamError(
+            f"{settings_file()} cannot be read as UTF-8 ({error}); correct or delete it"
+        ) from error
+
+
+def read_saved_choice() -> SavedChoice | None:
+    path, text = settings_file(), _settings_text()
+    try:
+        given = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        found = re.search(r"at line (\d+)", str(error))
+        line = text.splitlines()[int(found[1]) - 1 if found else -1].strip()
+        raise GinghamError(
+            f"in {path}, `{line}` is not TOML ({error}); write it as in "
+            'device = "llvm:0", or delete it'
+        ) from error
+    values: dict[str, Any] = {}
+    for typed, value in given.items():
+        key = typed.lower()
+        if key not in _SAVED_KEYS:
+            warnings.warn(f"in {path}, the key {typed} is unknown, and is ignored", stacklevel=1)
+        elif type(value) is not _SAVED_KEYS[key] or key in values:
+            wanted = "a whole number" if key == "format" else "text in quotes"
+            raise GinghamError(
+                f"in {path}, {typed} is {value!r}; it must be {wanted}, and be given once"
+            )
+        values[key] = value
+    if values.get("format", FORMAT) > FORMAT:
+        raise GinghamError(
+            f"in {path}, format is {values['format']}, which is newer than this gingham; upgrade it"
+        )
+    device = "".join(values.get("device", "").split()).lower()
+    return SavedChoice(device, values.get("name")) if device not in ("", AUTOMATIC) else None
+
+
+def save_choice(choice: SavedChoice) -> None:
+    """The user's comments and other keys stay."""
+    import tomlkit
+
+    read_saved_choice()
+    document = tomlkit.parse(_settings_text())
+    spellings = {key.lower(): key for key in document}
+    for key, value in (("format", FORMAT), ("device", choice.device), ("name", choice.name)):
+        if value is None:
+            document.pop(spellings.get(key, key), None)
+        else:
+            document[spellings.get(key, key)] = value
+    write_atomically(settings_file(), tomlkit.dumps(document))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """If this fails or is cut short, the old file is whole."""
+    target = path.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            with Path(folder, "new").open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            Path(file.name).replace(target)
+    except OSError as error:
+        raise GinghamError(f"{path} cannot be written: {error.strerror}") from error
 
 
 def opencl_vendors() -> Path:

@@ -2,20 +2,14 @@ import json
 from dataclasses import asdict
 
 import pytest
-from support import run_gingham
-from typer.testing import CliRunner
+from support import invoke, run_gingham
 
 import gingham
 from gingham.bench.contest import Result
 from gingham.bench.rates import Rates
-from gingham.cli import app
 
 
-def invoke(*arguments):
-    return CliRunner().invoke(app, arguments, env={"NO_COLOR": "1", "COLUMNS": "200"})
-
-
-@pytest.mark.parametrize("command", ["devices", "run", "bench"])
+@pytest.mark.parametrize("command", ["devices", "run", "bench", "doctor", "install", "setup"])
 def test_help(command):
     assert command in invoke("--help").output
     assert f"{command} [OPTIONS]" in invoke(command, "--help").output

@@ -80,9 +80,7 @@ def _run(name, sample, device, seed, in_float64=False):
     tracked = tree_leaves(sample.output_process_fn_grad(results)) if leaves else []
     tracked = [x for x in tracked if torch.is_tensor(x) and x.requires_grad]
     generator = torch.Generator().manual_seed(1)
-    upstream = [
-        torch.randn(x.shape, generator=generator).to(x.device, x.dtype) for x in tracked
-    ]
+    upstream = [torch.randn(x.shape, generator=generator).to(x.device, x.dtype) for x in tracked]
     gradients = torch.autograd.grad(tracked, leaves, upstream, allow_unused=True) if tracked else ()
     return tree_leaves((results, gradients))
 
@@ -127,7 +125,9 @@ def _compare(name, sample, device):
     if _agree(found, wanted) or "empty" in name or _is_random(name, sample, wanted):
         return COMPILED
     exact = _run(name, sample, "cpu", 0, in_float64=True)
-    exact = [x.to(like.dtype) if torch.is_tensor(x) else x for x, like in zip(exact, wanted, strict=True)]
+    exact = [
+        x.to(like.dtype) if torch.is_tensor(x) else x for x, like in zip(exact, wanted, strict=True)
+    ]
     return DIFFERS if _agree(found, exact, NOISE) else WRONG
 
 

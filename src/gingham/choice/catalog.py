@@ -35,10 +35,12 @@ class DeviceInfo:
 
 def devices() -> tuple[DeviceInfo, ...]:
     """Every device, the most promising first. Listing them registers nothing with PyTorch."""
-    *compiled, stock = cpu_devices()
-    gpus = () if stock.problem else _native_gpus(engine.import_torch(), stock.driver)
     with ThreadPoolExecutor() as pool:
-        reached = [d for found in pool.map(target_devices, engine.GPU_TARGETS) for d in found]
+        # The drivers' children run while torch is imported.
+        pool.map(engine.find_gpus, engine.GPU_TARGETS)
+        *compiled, stock = cpu_devices()
+        gpus = native_gpus()
+    reached = [device for target in engine.GPU_TARGETS for device in target_devices(target)]
 
     def promise(device: DeviceInfo) -> tuple[bool, int]:
         return bool(device.problem), engine.KINDS.index(device.kind)
@@ -104,6 +106,14 @@ def cpu_devices() -> tuple[DeviceInfo, DeviceInfo]:
     except GinghamError as error:
         stock = replace(stock, problem=str(error))
     return compiled, stock
+
+
+def native_gpus() -> list[DeviceInfo]:
+    try:
+        torch = engine.import_torch()
+    except GinghamError:
+        return []
+    return list(_native_gpus(torch, f"PyTorch {torch.__version__}"))
 
 
 def _native_gpus(torch: ModuleType, driver: str) -> Iterator[DeviceInfo]:

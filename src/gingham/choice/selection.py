@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gingham import engine
-from gingham.choice.catalog import DeviceInfo, cpu_devices, devices, target_devices
+from gingham.choice.catalog import DeviceInfo, cpu_devices, devices, native_gpus, target_devices
+from gingham.choice.results import known_failure, results_for
 from gingham.errors import GinghamError, UnknownDeviceError
-from gingham.settings import DEVICE_VARIABLE, read_settings
+from gingham.machine.record import Device
+from gingham.settings import (
+    AUTOMATIC,
+    DEVICE_VARIABLE,
+    read_saved_choice,
+    read_settings,
+    settings_file,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -22,19 +31,87 @@ def choose(requested: str | None) -> DeviceInfo:
     if typed in ("gingham", "gingham:0"):
         # What `gingham.device()` returned, handed back.
         typed = engine.running_device() or next(d.id for d in devices() if d.runner == "engine")
-    target = typed.partition(":")[0]
-    if typed:
-        # Listing every device would wake every driver.
-        likely = target_devices(target) if target in engine.GPU_TARGETS else cpu_devices()
-        chosen = _find(typed, likely) or _find(typed, devices())
-    else:
-        chosen = devices()[0]
+    if typed in ("", AUTOMATIC):
+        return (None if typed else _saved()) or best()
+    chosen = _find(typed, _likely(typed)) or _find(typed, devices())
     if chosen is None:
         valid = ", ".join(device.id for device in devices() if not device.problem)
         raise UnknownDeviceError(f"unknown device {typed!r}{origin}; the devices here are: {valid}")
     if chosen.problem:
         raise GinghamError(f"{chosen.id} cannot be used: {chosen.problem}")
+    if failure := known_failure(chosen):
+        warnings.warn(
+            f"{chosen.id} failed its self-test, so its results may be wrong: {failure}",
+            stacklevel=1,
+        )
     return chosen
+
+
+def _likely(typed: str) -> Sequence[DeviceInfo]:
+    """Listing every device would wake every driver."""
+    target = typed.partition(":")[0]
+    if target in engine.GPU_TARGETS:
+        return target_devices(target)
+    return cpu_devices() if target in ("llvm", "cpu") else native_gpus()
+
+
+def _saved() -> DeviceInfo | None:
+    saved = read_saved_choice()
+    if saved is None:
+        return None
+    likely = _likely(saved.device)
+    chosen = _find(saved.device, likely)
+    is_gpu = not chosen or chosen.kind != "cpu"
+    if saved.name and is_gpu and not (chosen and chosen.name == saved.name):
+        chosen = next((device for device in likely if device.name == saved.name), None)
+    problem = (
+        "it is not on this machine" if chosen is None else chosen.problem or known_failure(chosen)
+    )
+    if not problem:
+        return chosen
+    warnings.warn(
+        f"the device {saved.device} in {settings_file()} cannot be used ({problem}), so the next "
+        "best is; save another with: gingham setup",
+        stacklevel=1,
+    )
+    return None
+
+
+def _computes(device: DeviceInfo) -> bool:
+    """A GPU is "available" even when the build has no code for it."""
+    try:
+        return bool(engine.import_torch().ones(2, device=device.id).sum().item() == 2)
+    except RuntimeError:
+        return False
+
+
+def best() -> DeviceInfo:
+    """A native GPU that works, or else the fastest device that passes the self-test."""
+    if running := engine.running_device():
+        return choose(running)
+    for device in native_gpus():
+        if not known_failure(device) and _computes(device):
+            return device
+    listed = devices()
+    usable = [device for device in listed if not device.problem and device.kind != "software"]
+    if not usable:
+        raise GinghamError(
+            f"no device can be used: {next(d.problem for d in listed if d.id == 'cpu')}"
+        )
+    results = results_for(usable, listed)
+    for result in (result for result in results if result.failure):
+        warnings.warn(
+            f"{result.id} is not used, since it failed its self-test: {result.failure}",
+            stacklevel=1,
+        )
+    if (winner := fastest(results)) is None:
+        raise GinghamError("no device passed its self-test; see why with: gingham doctor")
+    return next(device for device in usable if device.id == winner)
+
+
+def fastest(results: Sequence[Device]) -> str | None:
+    passed = [result for result in results if not result.failure and result.kind != "software"]
+    return max(passed, key=lambda result: result.images_per_second or 0).id if passed else None
 
 
 def _find(typed: str, known: Sequence[DeviceInfo]) -> DeviceInfo | None:

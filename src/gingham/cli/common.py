@@ -1,20 +1,56 @@
 """Options and output that the commands share."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from gingham.doctor.findings import Finding
+    from gingham.machine.record import Machine
 
 DeviceOption = Annotated[
     str | None,
     typer.Option(
-        metavar="ID", help="An id from `gingham devices`. Default: GINGHAM_DEVICE, or the best."
+        metavar="ID",
+        help="An id from `gingham devices`. Default: GINGHAM_DEVICE, the saved one, or the best.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Ask nothing.")]
+PythonOption = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="Act on this Python or venv, and not gingham's own."),
+]
+MachineOption = Annotated[
+    Path | None,
+    typer.Option("--machine", metavar="FILE", help="A record from `gingham doctor --save`."),
+]
 
 _PIPE_WIDTH = 200
+
+
+def examine(
+    python: str | None, record: Path | None, try_packages: bool = True
+) -> tuple[Machine, str]:
+    """The machine that the options name, and its Python."""
+    from gingham.machine import files, probe
+
+    if record:
+        return files.load(record.expanduser()), python or "python"
+    program = probe.find_python(python)
+    return probe.probe(program, try_packages), program
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        print(f"{finding.status:8}{finding.message}.")
+        if finding.fix:
+            print(f"{'':8}fix: {finding.fix}")
 
 
 def print_json(data: object) -> None:

@@ -1,0 +1,101 @@
+"""The self-test's results, remembered until the hardware, a driver or a version changes."""
+
+import contextlib
+import hashlib
+import json
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from gingham.choice.catalog import DeviceInfo, devices
+from gingham.doctor.self_test import self_test
+from gingham.errors import GinghamError
+from gingham.machine.record import Device, Machine
+from gingham.settings import read_settings, write_atomically
+
+
+def _file() -> Path:
+    """One for each Python environment, since each has its own torch."""
+    folder = read_settings().cache_dir
+    assert folder
+    return folder / f"self-test-{hashlib.sha256(sys.prefix.encode()).hexdigest()[:12]}.json"
+
+
+def _fingerprint(listed: Sequence[DeviceInfo]) -> str:
+    settings = read_settings()
+    versions = [
+        d.version
+        for name in ("gingham", "pyopencl", "wgpu")
+        for d in metadata.distributions(name=name)
+    ]
+    limits = (
+        settings.instruction_set,
+        settings.least_features,
+        settings.gpu_profile,
+        settings.fusion,
+    )
+    return repr(([(d.id, d.name, d.driver) for d in listed], versions, platform.release(), limits))
+
+
+def _read() -> tuple[str | None, dict[str, Device]]:
+    """A damaged file is as good as none."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        stored: dict[str, Any] = json.loads(_file().read_bytes())
+        return stored["fingerprint"], {row["id"]: Device(**row) for row in stored["devices"]}
+    return None, {}
+
+
+def known_failure(device: DeviceInfo) -> str | None:
+    """It needs no list of the other devices, and so wakes no other driver."""
+    result = _read()[1].get(device.id)
+    is_same = result and (result.name, result.driver) == (device.name, device.driver)
+    return result.failure if result and is_same else None
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Processes that start together would spoil each other's timings."""
+    from filelock import FileLock
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            _file().parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(_file().with_suffix(".lock")))
+        yield
+
+
+def results_for(
+    wanted: Sequence[DeviceInfo], listed: Sequence[DeviceInfo], anew: bool = False
+) -> list[Device]:
+    """Tests those of `wanted` that have no result yet. `listed` is all of the machine's devices."""
+    fingerprint = _fingerprint(listed)
+    with _alone():
+        stored, results = _read()
+        results = results if stored == fingerprint else {}
+        for info in (info for info in wanted if anew or info.id not in results):
+            results[info.id] = self_test(Device(info.id, info.name, info.kind, info.driver))
+            with contextlib.suppress(GinghamError):
+                text = json.dumps(
+                    {"fingerprint": fingerprint, "devices": list(map(asdict, results.values()))}
+                )
+                write_atomically(_file(), text)
+    return [results[info.id] for info in wanted]
+
+
+def with_self_tests(machine: Machine, python: str) -> Machine:
+    """Tests every device anew. In another Python, which may lack gingham, the native ones."""
+    if not machine.has("torch") or "torch" in machine.broken:
+        return machine
+    if python != sys.executable:
+        native = [Device(name, "stock PyTorch") for name in [*(machine.torch_devices or []), "cpu"]]
+        return replace(
+            machine, devices=[*(self_test(d, python) for d in native), *(machine.devices or [])]
+        )
+    listed = devices()
+    tested = results_for([device for device in listed if not device.problem], listed, anew=True)
+    unusable = [Device(d.id, d.name, d.kind, d.driver, d.problem) for d in listed if d.problem]
+    return replace(machine, devices=tested + unusable)

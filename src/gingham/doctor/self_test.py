@@ -1,0 +1,58 @@
+"""Tests a device in a process of its own, so that a driver's crash or hang is just a failure."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gingham.machine.children import run_script
+from gingham.machine.probe import IMPORT_SECONDS
+from gingham.machine.record import Device
+
+# For one op, its compilation included.
+HANG_SECONDS = 45
+_SCRIPT = str(Path(__file__).with_name("trial.py"))
+
+
+def self_test(
+    device: Device,
+    python: str = sys.executable,
+    variables: Mapping[str, str] | None = None,
+) -> Device:
+    """The device with its speed, or with its failure. Progress is shown on stderr."""
+    from rich.console import Console
+
+    heard: dict[str, Any] = {}
+    console, title = (
+        Console(stderr=True, markup=False, highlight=False),
+        f"gingham: testing {device.id}",
+    )
+    status = console.status(title)
+    if not console.is_terminal:
+        print(title, file=sys.stderr, flush=True)
+
+    def hear(message: dict[str, Any]) -> None:
+        heard.update(message)
+        status.update(f"{title}: {heard.get('doing')}")
+
+    assert device.id
+    # A software driver is never chosen, so its speed is not worth a second compilation.
+    command = [python, _SCRIPT, device.id, *["--brief"] * (device.kind == "software")]
+    settings = {"GINGHAM_TUNING": "0", **(variables or {})}
+    if python == sys.executable:
+        settings["PYTHONPATH"] = os.pathsep.join(
+            str(Path(folder).absolute()) for folder in sys.path
+        )
+    with status if console.is_terminal else contextlib.nullcontext():
+        ending = run_script(
+            command, hear, lambda: HANG_SECONDS if heard else IMPORT_SECONDS, settings
+        )
+    if "images_per_second" in heard:
+        return replace(device, images_per_second=heard["images_per_second"])
+    doing = heard.get("doing", "importing torch")
+    return replace(
+        device, failure=heard.get("failure") or f"in {doing} it {ending.failure or 'stopped'}"
+    )

@@ -1,0 +1,164 @@
+"""The self-test's script: `trial.py DEVICE`. For a native device it needs only torch."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+# Of a result's scale. A vendor's convolutions may use Winograd or FFTs, and faults are far larger.
+TOLERANCE = 1e-3
+CHECKED_STEPS = 3
+SMALL_BATCH, LARGE_BATCH = 8, 256
+# A device this quick is timed on the large batch too: the small one would measure only Python.
+QUICK_SECONDS = 0.03
+
+
+def tell(**facts: Any) -> None:
+    print("\ngingham-says " + json.dumps(facts), flush=True)
+
+
+def _extremes() -> torch.Tensor:
+    return torch.cat(
+        [torch.linspace(-120, 120, 1021), torch.tensor([math.nan, math.inf, -math.inf])]
+    )
+
+
+def _checks() -> list[tuple[str, Callable[..., Any], list[torch.Tensor], bool]]:
+    """Each has a name, its operands, and whether gradients are compared. Sizes fit no tile."""
+    randn, wide = torch.randn, torch.tensor([-(2**45) - 3, 2**31, -1, 2**61 + 5])
+    rows = torch.randint(7, (90,))
+    return [
+        ("matmul", torch.mm, [randn(67, 301), randn(301, 45)], True),
+        (
+            "conv2d",
+            lambda x, w: F.conv2d(x, w, stride=2),
+            [randn(3, 5, 15, 15), randn(18, 5, 3, 3)],
+            True,
+        ),
+        ("max_pool2d", lambda x: F.max_pool2d(x, 2), [randn(2, 5, 10, 14)], True),
+        ("sum", lambda x: x.sum(), [torch.rand(1_000_003)], False),
+        ("softmax", lambda x: x.softmax(1), [randn(9, 777) * 30], False),
+        ("embedding", F.embedding, [rows, randn(7, 33)], True),
+        (
+            "tanh, sin and relu of extremes",
+            lambda x: x.tanh() + x.clamp(-99, 99).sin() + x.relu().clamp(max=1),
+            [_extremes()],
+            False,
+        ),
+        (
+            "int64 arithmetic",
+            lambda x, y: x.abs() * 3 + y.long() * (y.long() >= 2),
+            [wide, torch.tensor([-9, 2, 1, 7]).int()],
+            False,
+        ),
+        ("float16", lambda x: (x.t().half() * 3).float(), [randn(37, 70)], False),
+    ]
+
+
+def _results(
+    function: Callable[..., Any], operands: list[torch.Tensor], with_gradients: bool, device: Any
+) -> dict[str, torch.Tensor]:
+    moved = [x.to(device, copy=True) for x in operands]
+    leaves = [x.requires_grad_() for x in moved if with_gradients and x.is_floating_point()]
+    result = function(*moved)
+    upstream = torch.linspace(-1, 2, result.numel()).view(result.shape).to(device)
+    gradients = torch.autograd.grad(result, leaves, upstream) if leaves else ()
+    found = {"": result, **{f"gradient {n + 1} of ": g for n, g in enumerate(gradients)}}
+    return {what: x.detach().cpu() for what, x in found.items()}
+
+
+def _require_same(name: str, found: torch.Tensor, wanted: torch.Tensor) -> None:
+    if wanted.is_floating_point():
+        scale = float(wanted.nan_to_num(0, 0, 0).abs().max())
+        is_same = torch.isclose(found, wanted, 0, TOLERANCE * scale, equal_nan=True)
+    else:
+        is_same = found == wanted
+    if not is_same.all():
+        got, right = found[~is_same].flatten()[0].item(), wanted[~is_same].flatten()[0].item()
+        tell(failure=f"{name} gave {got:.6g} where the CPU gives {right:.6g}")
+        sys.exit()
+
+
+class _Training:
+    """Smooth layers only, so that rounding cannot flip a choice and move a gradient."""
+
+    def __init__(self, device: Any) -> None:
+        torch.manual_seed(1)
+        shapes = [(32, 3, 3, 3), (32, 32, 3, 3), (10, 32 * 24 * 24)]
+        weights = [
+            torch.randn(shape) / math.sqrt(torch.Size(shape[1:]).numel()) for shape in shapes
+        ]
+        self.weights, self._device = [w.to(device).requires_grad_() for w in weights], device
+        self._images, self._labels = (
+            torch.rand(LARGE_BATCH, 3, 28, 28),
+            torch.randint(10, (LARGE_BATCH,)),
+        )
+
+    def step(self, batch: int) -> list[torch.Tensor]:
+        first, second, last = self.weights
+        x = F.conv2d(F.conv2d(self._images[:batch].to(self._device), first).tanh(), second).tanh()
+        target = F.one_hot(self._labels[:batch], 10).float().to(self._device)
+        loss = F.mse_loss(F.linear(x.flatten(1), last), target)
+        gradients = torch.autograd.grad(loss, self.weights)
+        with torch.no_grad():
+            for n, gradient in enumerate(gradients):
+                self.weights[n].sub_(gradient, alpha=1e-3)
+        loss.item()
+        return [loss.detach(), *gradients]
+
+    def seconds_a_step(self, batch: int) -> float:
+        times = []
+        for _ in range(3):
+            start = time.perf_counter()
+            self.step(batch)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+
+def _open(device_id: str) -> Any:
+    if not device_id.startswith(("llvm", "opencl", "webgpu")):
+        # TensorFloat-32 is not a fault, but it would look like one.
+        torch.backends.cudnn.allow_tf32 = False
+        return torch.device(device_id)
+    from gingham import engine
+
+    engine.start(device_id, device_id)
+    return torch.device("gingham:0")
+
+
+def main(device_id: str) -> None:
+    tell(doing="opening the device")
+    device = _open(device_id)
+    torch.manual_seed(0)
+    for name, function, operands, with_gradients in _checks():
+        tell(doing=name)
+        found = _results(function, operands, with_gradients, device)
+        for what, wanted in _results(function, operands, with_gradients, "cpu").items():
+            _require_same(what + name, found[what], wanted)
+    tell(doing="training")
+    tested, stock = _Training(device), _Training("cpu")
+    for step in range(1, CHECKED_STEPS + 1):
+        found_list = tested.step(SMALL_BATCH)
+        for n, wanted in enumerate(stock.step(SMALL_BATCH)):
+            _require_same(
+                f"{f'gradient {n}' if n else 'the loss'} of training step {step}",
+                found_list[n].cpu(),
+                wanted,
+            )
+    tell(doing="timing")
+    seconds = tested.seconds_a_step(SMALL_BATCH)
+    rate = SMALL_BATCH / seconds
+    if seconds < QUICK_SECONDS and "--brief" not in sys.argv:
+        rate = max(rate, LARGE_BATCH / tested.seconds_a_step(LARGE_BATCH))
+    tell(images_per_second=round(rate))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,1 @@
+"""One record of what a machine has, and tables of what has been released. Neither needs torch."""
