@@ -1,4 +1,6 @@
-"""Errors whose message is meant for the user."""
+"""Errors and warnings whose message is meant for the user."""
+
+import warnings
 
 
 class GinghamError(RuntimeError):
@@ -7,3 +9,8 @@ class GinghamError(RuntimeError):
 
 class UnknownDeviceError(GinghamError, ValueError):
     pass
+
+
+def warn(message: str) -> None:
+    """With no line of source, since the cause is not in the caller's code."""
+    warnings.warn_explicit(message, UserWarning, "gingham", 0)

@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 import tomllib
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import platformdirs
 
-from gingham.errors import GinghamError
+from gingham.errors import GinghamError, warn
 
 DEVICE_VARIABLE = "GINGHAM_DEVICE"
 CACHE_VARIABLE = "GINGHAM_CACHE_DIR"
@@ -97,7 +96,7 @@ def read_saved_choice() -> SavedChoice | None:
     for typed, value in given.items():
         key = typed.lower()
         if key not in _SAVED_KEYS:
-            warnings.warn(f"in {path}, the key {typed} is unknown, and is ignored", stacklevel=1)
+            warn(f"in {path}, the key {typed} is unknown, and is ignored")
         elif type(value) is not _SAVED_KEYS[key] or key in values:
             wanted = "a whole number" if key == "format" else "text in quotes"
             raise GinghamError(

@@ -7,7 +7,6 @@ import platform
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,8 @@ def _file() -> Path:
 
 
 def _fingerprint(listed: Sequence[DeviceInfo]) -> str:
+    from importlib import metadata
+
     settings = read_settings()
     versions = [
         d.version

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gingham import engine
 from gingham.choice.catalog import DeviceInfo, cpu_devices, devices, native_gpus, target_devices
 from gingham.choice.results import known_failure, results_for
-from gingham.errors import GinghamError, UnknownDeviceError
+from gingham.errors import GinghamError, UnknownDeviceError, warn
 from gingham.machine.record import Device
 from gingham.settings import (
     AUTOMATIC,
@@ -40,10 +39,7 @@ def choose(requested: str | None) -> DeviceInfo:
     if chosen.problem:
         raise GinghamError(f"{chosen.id} cannot be used: {chosen.problem}")
     if failure := known_failure(chosen):
-        warnings.warn(
-            f"{chosen.id} failed its self-test, so its results may be wrong: {failure}",
-            stacklevel=1,
-        )
+        warn(f"{chosen.id} failed its self-test, so its results may be wrong: {failure}")
     return chosen
 
 
@@ -69,10 +65,9 @@ def _saved() -> DeviceInfo | None:
     )
     if not problem:
         return chosen
-    warnings.warn(
+    warn(
         f"the device {saved.device} in {settings_file()} cannot be used ({problem}), so the next "
-        "best is; save another with: gingham setup",
-        stacklevel=1,
+        "best is; save another with: gingham setup"
     )
     return None
 
@@ -100,10 +95,7 @@ def best() -> DeviceInfo:
         )
     results = results_for(usable, listed)
     for result in (result for result in results if result.failure):
-        warnings.warn(
-            f"{result.id} is not used, since it failed its self-test: {result.failure}",
-            stacklevel=1,
-        )
+        warn(f"{result.id} is not used, since it failed its self-test: {result.failure}")
     if (winner := fastest(results)) is None:
         raise GinghamError("no device passed its self-test; see why with: gingham doctor")
     return next(device for device in usable if device.id == winner)

@@ -1,6 +1,7 @@
 """Checks of NVIDIA's driver, and of a CUDA build against it and the GPU."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -66,7 +67,7 @@ def driver_inside_wsl(case: Case) -> Iterator[Finding]:
             f"({', '.join(packages) or machine.libcuda_path}). "
             "It hides the one that Windows provides in /usr/lib/wsl/lib, which alone reaches the "
             "GPU",
-            f"sudo apt purge {' '.join(packages) or 'libnvidia-compute-*'} && sudo ldconfig",
+            f"sudo apt purge {shlex.join(packages or ['libnvidia-compute-*'])} && sudo ldconfig",
         )
 
 

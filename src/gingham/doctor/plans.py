@@ -281,6 +281,7 @@ def _reasons(machine: Machine, build: Build, asked: str | None) -> Iterator[str]
             f"driver, system and Python, so this is the CPU build. {builds.engine_advice(machine)}"
         )
     else:
+        needs_engine = True
         yield (
             "No GPU was found, so this is the CPU build, which is the smallest. gingham's engine "
             "speeds it up as llvm:0."
@@ -289,7 +290,11 @@ def _reasons(machine: Machine, build: Build, asked: str | None) -> Iterator[str]
         str(gpu) for gpu in machine.gpus_of("nvidia") if build.gpus and gpu not in build.gpus
     ]:
         yield f"It cannot use {', '.join(left)} as well."
-    if needs_engine and series(build.release.torch) < series(OLDEST_TORCH):
+    is_old = series(build.release.torch) < series(OLDEST_TORCH) or () < series(machine.python) < (
+        3,
+        11,
+    )
+    if needs_engine and is_old:
         yield f"The engine needs torch {OLDEST_TORCH} and Python 3.11, or newer."
     if not asked and build.release != table.releases()[0]:
         yield (

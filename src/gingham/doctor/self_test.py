@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gingham.machine.children import run_script
-from gingham.machine.probe import IMPORT_SECONDS
+from gingham.machine.children import IMPORT_SECONDS, run_script
 from gingham.machine.record import Device
 
 # For one op, its compilation included.

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from gingham.settings import environment_with
 
+# A first import from a slow disk takes this long.
+IMPORT_SECONDS = 120
 # Drivers write to the standard output too.
 _MARK = b"gingham-says "
 # Run by its path, a script would have its neighbours hide the packages of the same name.

@@ -4,12 +4,11 @@ import getpass
 import json
 import re
 import typing
-import warnings
 from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gingham.errors import GinghamError
+from gingham.errors import GinghamError, warn
 from gingham.machine.record import FORMAT, Machine, architecture
 from gingham.settings import write_atomically
 
@@ -93,9 +92,7 @@ class _Reader:
             name = typed.strip().lower().replace("-", "_")
             whole = f"{key}.{typed}".removeprefix(".")
             if name not in kinds:
-                warnings.warn(
-                    f"in {self._path}, the key {whole} is unknown, and is ignored", stacklevel=1
-                )
+                warn(f"in {self._path}, the key {whole} is unknown, and is ignored")
             elif value is not None:
                 found[name] = self.read(kinds[name], value, whole, name)
         return kind(**found)

@@ -11,12 +11,10 @@ from typing import Any
 from gingham import engine
 from gingham.errors import GinghamError
 from gingham.machine import linux, macos, windows
-from gingham.machine.children import run_script
+from gingham.machine.children import IMPORT_SECONDS, run_script
 from gingham.machine.record import FORMAT, Device, Machine, architecture
 from gingham.machine.system import System
 
-# A first import from a slow disk takes this long.
-IMPORT_SECONDS = 120
 _SCRIPT = str(Path(__file__).with_name("inside.py"))
 _TRIED = ("torch", "torchvision", "torchaudio", "tensorflow", "jax")
 _VARIABLES = (

@@ -5,13 +5,13 @@ Each is adapted when the user's code imports it, and never imported for that.
 
 import importlib.util
 import sys
-import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from gingham.errors import warn
 from gingham.pytorch.payload import DEVICE_NAME
 
 
@@ -110,7 +110,7 @@ def _adapt(module: ModuleType) -> None:
         _ADAPTERS[module.__name__](module)
     except AttributeError as error:
         message = f"this version of {module.__name__} may pass over gingham's device ({error})"
-        warnings.warn(message, stacklevel=2)
+        warn(message)
 
 
 class _Watcher:
