@@ -10,7 +10,8 @@ from support import invoke
 
 from gingham import GinghamError
 from gingham.doctor.diagnosis import diagnose
-from gingham.doctor.plans import FAMILY, Request, make_plan
+from gingham.doctor.planner import make_plan
+from gingham.doctor.plans import FAMILY, Request
 from gingham.machine.record import Gpu, Machine
 
 CAPABILITIES = [
@@ -170,6 +171,11 @@ def test_a_release_newer_than_the_tables_is_said_to_be_so(dry_run):
     assert (
         plan["packages"] == {"torch": "2.19.0"} and "newer than gingham's tables" in plan["reason"]
     )
+
+
+def test_a_companion_keeps_a_torch_that_is_newer_than_the_tables(dry_run):
+    machine = nvidia("8.9", "600.1") | {"packages": {"torch": "2.19.0+cu140"}}
+    assert "torch==2.19.0+cu140 torchvision==" in dry_run(machine, "torchvision").stdout
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ def install(
     as_json: JsonOption = False,
 ) -> None:
     """Install the version and build that suit this GPU, driver, system and Python."""
-    from gingham.doctor.plans import Request, make_plan, parse_request
+    from gingham.doctor.planner import make_plan
+    from gingham.doctor.plans import Request, parse_request
 
     if machine_file and not dry_run:
         raise typer.BadParameter(

@@ -57,7 +57,8 @@ def setup(
 
 
 def _provide_torch(yes: bool) -> None:
-    from gingham.doctor.plans import Request, make_plan
+    from gingham.doctor.planner import make_plan
+    from gingham.doctor.plans import Request
     from gingham.machine.probe import probe
 
     machine = probe(sys.executable)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gingham.doctor.plans import Request, make_plan, shell_line
+from gingham.doctor.planner import make_plan
+from gingham.doctor.plans import Request, shell_line
 from gingham.errors import GinghamError
 from gingham.machine.record import Machine
 

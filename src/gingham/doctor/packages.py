@@ -6,6 +6,9 @@ from dataclasses import replace
 from gingham.doctor import builds, plans
 from gingham.doctor.builds import CPU
 from gingham.doctor.findings import Case, Finding, error_if
+from gingham.doctor.frameworks import gpu_extra, has_windows_gpu_tensorflow
+from gingham.doctor.planner import python_obstacle
+from gingham.doctor.torch_plan import CONDA_FORGE_COMMAND, conda_forge_advice
 from gingham.engine import OLDEST_TORCH
 from gingham.machine import releases as table
 from gingham.machine.record import Gpu, Machine
@@ -14,7 +17,7 @@ from gingham.machine.releases import dotted, numbers, series
 
 def python(case: Case) -> Iterator[Finding]:
     machine = case.machine
-    if obstacle := plans.python_obstacle(machine):
+    if obstacle := python_obstacle(machine):
         yield Finding(obstacle[0], "error", *obstacle[1:])
         return
     wanted = machine.requested.get("torch")
@@ -60,7 +63,7 @@ def presence(case: Case) -> Iterator[Finding]:
             "newer_than_tables", "warning", message, case.pip("install --upgrade gingham")
         )
     elif builds.is_intel_mac(machine) and series(version) < series(OLDEST_TORCH):
-        yield Finding("intel_mac", "warning", plans.conda_forge_advice(), plans.CONDA_FORGE_COMMAND)
+        yield Finding("intel_mac", "warning", conda_forge_advice(), CONDA_FORGE_COMMAND)
     elif (
         machine.format and () < series(version) < series(OLDEST_TORCH) and not machine.torch_devices
     ):
@@ -228,7 +231,7 @@ def frameworks(case: Case) -> Iterator[Finding]:
     last = table.tables()["tensorflow"]["windows_gpu"]["version"]
     is_late = machine.has("tensorflow") and not () < series(version) <= series(last)
     if machine.os == "windows" and not machine.wsl and is_late and machine.may_have("nvidia"):
-        can_go_back = plans.has_windows_gpu_tensorflow(machine) and machine.python
+        can_go_back = has_windows_gpu_tensorflow(machine) and machine.python
         fix = 'wsl --install, and inside it: python -m pip install "tensorflow[and-cuda]"'
         yield Finding(
             "tf_native_windows",
@@ -243,7 +246,7 @@ def frameworks(case: Case) -> Iterator[Finding]:
     }
     for name, needed in plugins.items():
         is_bare = machine.format and machine.has(name) and not any(map(machine.has, needed))
-        if is_bare and plans.gpu_extra(machine, name, machine.version_of(name)):
+        if is_bare and gpu_extra(machine, name, machine.version_of(name)):
             yield Finding(
                 "cpu_only_build",
                 "warning",

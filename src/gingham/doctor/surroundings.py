@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from gingham.doctor import builds, plans
 from gingham.doctor.findings import Case, Finding, error_if
+from gingham.doctor.frameworks import lacks_avx
 from gingham.machine.record import Machine
 from gingham.machine.releases import series
 
@@ -121,7 +122,7 @@ def processor(case: Case) -> Iterator[Finding]:
     needy = [name for name in plans.FRAMEWORKS if machine.has(name)]
     if needy == ["tensorflow"] and () < series(machine.version_of("tensorflow")) < (1, 6):
         needy = []
-    if needy and plans.lacks_avx(machine):
+    if needy and lacks_avx(machine):
         message = (
             f"This processor has no AVX, and {needy[0]}'s wheels die without it, of an illegal "
             "instruction"
