@@ -13,11 +13,6 @@ _REASONS = [
     ),
     (
         FALLS_BACK,
-        r"nn\.functional\.embedding_bag",
-        "Only the gradient with `scale_grad_by_freq`, where the CPU has a rule of its own",
-    ),
-    (
-        FALLS_BACK,
         r"fft\.\w+|stft|polar|complex|cdouble|cfloat|chalf",
         "Complex numbers, which kernels do not have",
     ),
