@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check
+from support import assert_same, check, running_engine
 from torch import nn
 
 import gingham
@@ -127,4 +127,6 @@ def test_a_model_trains_under_autocast_and_skips_the_steps_that_overflow(device,
         pairs = zip(model.parameters(), start.parameters(), strict=True)
         results.append((scales, [(new.cpu() - old).to(dtype) for new, old in pairs]))
     assert_same(*results)
-    assert results[0][0] == [1024, 512, 512, 1024, 1024] and not gingham.stats().fallbacks
+    assert results[0][0] == [1024, 512, 512, 1024, 1024]
+    # GradScaler inverts its scale in float64.
+    assert not (gingham.stats().fallbacks and running_engine().driver.limits.has_float64)
