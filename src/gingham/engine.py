@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import importlib
+import importlib.util
+import runpy
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -56,13 +59,28 @@ def import_torch() -> ModuleType:
         ) from error
 
 
+def torch_build() -> dict[str, str]:
+    """The text fields of torch's `version.py`. Reading it saves the seconds of an import."""
+    spec = None if "torch" in sys.modules else importlib.util.find_spec("torch")
+    path = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
+    if path and path.is_file():
+        fields = runpy.run_path(str(path))
+    else:
+        torch = import_torch()
+        fields = {**vars(torch.version), "__version__": torch.__version__}
+    return {name: str(value) for name, value in fields.items() if isinstance(value, str)}
+
+
 def require_supported_torch() -> None:
-    version = import_torch().__version__
+    """Its interfaces are looked for only once it has been imported."""
+    version = torch_build()["__version__"]
     if Version(version).release < Version(OLDEST_TORCH).release:
         raise GinghamError(
             f"gingham's devices need PyTorch {OLDEST_TORCH} or newer, and this is {version}; "
             f"upgrade it with: {_INSTALL_TORCH}"
         )
+    if "torch" not in sys.modules:
+        return
     with _explaining_missing_interfaces():
         importlib.import_module("gingham.pytorch.private")
 
@@ -143,6 +161,7 @@ def start(device_id: str, description: str) -> None:
                     f"device only; start another process for {device_id}"
                 )
             return
+        import_torch()
         require_supported_torch()
         engine = make_engine(device_id, read_settings())
         with _explaining_missing_interfaces():

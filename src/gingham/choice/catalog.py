@@ -5,16 +5,15 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-import psutil
-
 from gingham import engine
 from gingham.errors import GinghamError
+
+_GPU_NODES = ("/dev/nvidiactl", "/dev/nvmap", "/dev/kfd", "/dev/dxg", "/dev/dri")
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,10 @@ class DeviceInfo:
 
 def devices() -> tuple[DeviceInfo, ...]:
     """Every device, the most promising first. Listing them registers nothing with PyTorch."""
+    from concurrent.futures import ThreadPoolExecutor
+
     with ThreadPoolExecutor() as pool:
-        # The drivers' children run while torch is imported.
+        # The drivers' children run in the meantime.
         pool.map(engine.find_gpus, engine.GPU_TARGETS)
         *compiled, stock = cpu_devices()
         gpus = native_gpus()
@@ -102,14 +103,19 @@ def cpu_devices() -> tuple[DeviceInfo, DeviceInfo]:
         compiled = replace(compiled, problem=str(error))
     stock = DeviceInfo("cpu", name, "cpu", "native", memory, "PyTorch")
     try:
-        stock = replace(stock, driver=f"PyTorch {engine.import_torch().__version__}")
+        stock = replace(stock, driver=f"PyTorch {engine.torch_build()['__version__']}")
     except GinghamError as error:
         stock = replace(stock, problem=str(error))
     return compiled, stock
 
 
 def native_gpus() -> list[DeviceInfo]:
+    """torch is imported only if its build and the system could give it a GPU."""
     try:
+        is_for_gpus = not {"cuda", "hip", "xpu"}.isdisjoint(engine.torch_build())
+        has_nodes = sys.platform != "linux" or any(Path(node).exists() for node in _GPU_NODES)
+        if not (sys.platform == "darwin" or (is_for_gpus and has_nodes) or "torch" in sys.modules):
+            return []
         torch = engine.import_torch()
     except GinghamError:
         return []
@@ -131,6 +137,8 @@ def _native_gpus(torch: ModuleType, driver: str) -> Iterator[DeviceInfo]:
 
 
 def _host_memory() -> int:
+    import psutil
+
     return int(psutil.virtual_memory().total)
 
 

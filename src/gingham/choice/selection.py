@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 
 from gingham import engine
 from gingham.choice.catalog import DeviceInfo, cpu_devices, devices, native_gpus, target_devices
-from gingham.choice.results import known_failure, results_for
 from gingham.errors import GinghamError, UnknownDeviceError, warn
-from gingham.machine.record import Device
 from gingham.settings import (
     AUTOMATIC,
     DEVICE_VARIABLE,
@@ -21,9 +19,13 @@ from gingham.settings import (
 if TYPE_CHECKING:
     import torch
 
+    from gingham.machine.record import Device
+
 
 def choose(requested: str | None) -> DeviceInfo:
     """Letter case and spaces do not matter, and `llvm` means `llvm:0`."""
+    from gingham.choice.results import known_failure
+
     typed = "".join(str(requested or "").split()).lower()
     origin = "" if typed else f" in {DEVICE_VARIABLE}"
     typed = typed or "".join((read_settings().device or "").split())
@@ -52,6 +54,8 @@ def _likely(typed: str) -> Sequence[DeviceInfo]:
 
 
 def _saved() -> DeviceInfo | None:
+    from gingham.choice.results import known_failure
+
     saved = read_saved_choice()
     if saved is None:
         return None
@@ -82,8 +86,12 @@ def _computes(device: DeviceInfo) -> bool:
 
 def best() -> DeviceInfo:
     """A native GPU that works, or else the fastest device that passes the self-test."""
+    from gingham.choice.results import known_failure, results_for
+
     if running := engine.running_device():
         return choose(running)
+    # A torch that cannot be imported would fail every test, for a reason that is not the device's.
+    engine.import_torch()
     for device in native_gpus():
         if not known_failure(device) and _computes(device):
             return device

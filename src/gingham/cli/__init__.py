@@ -11,6 +11,8 @@ from gingham.cli import bench, devices, doctor, install, run, setup
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
+    # Importing rich would double the time that `--help` takes.
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 # Of a result's scale. A vendor's convolutions may use Winograd or FFTs, and faults are far larger.
 TOLERANCE = 1e-3
 CHECKED_STEPS = 3
-SMALL_BATCH, LARGE_BATCH = 8, 256
+SMALL_BATCH, LARGE_BATCH = 4, 256
 # A device this quick is timed on the large batch too: the small one would measure only Python.
 QUICK_SECONDS = 0.03
 
@@ -35,7 +35,7 @@ def _checks() -> list[tuple[str, Callable[..., Any], list[torch.Tensor], bool]]:
     randn, wide = torch.randn, torch.tensor([-(2**45) - 3, 2**31, -1, 2**61 + 5])
     rows = torch.randint(7, (90,))
     return [
-        ("matmul", torch.mm, [randn(67, 301), randn(301, 45)], True),
+        ("matmul", torch.mm, [randn(67, 301), randn(301, 45)], False),
         (
             "conv2d",
             lambda x, w: F.conv2d(x, w, stride=2),
@@ -91,21 +91,17 @@ class _Training:
 
     def __init__(self, device: Any) -> None:
         torch.manual_seed(1)
-        shapes = [(32, 3, 3, 3), (32, 32, 3, 3), (10, 32 * 24 * 24)]
-        weights = [
-            torch.randn(shape) / math.sqrt(torch.Size(shape[1:]).numel()) for shape in shapes
-        ]
+        weights = [torch.randn(32, 32, 3, 3) / 17, torch.randn(10, 32 * 24 * 24) / 136]
         self.weights, self._device = [w.to(device).requires_grad_() for w in weights], device
-        self._images, self._labels = (
-            torch.rand(LARGE_BATCH, 3, 28, 28),
-            torch.randint(10, (LARGE_BATCH,)),
-        )
+        self._batches: dict[int, list[torch.Tensor]] = {}
 
     def step(self, batch: int) -> list[torch.Tensor]:
-        first, second, last = self.weights
-        x = F.conv2d(F.conv2d(self._images[:batch].to(self._device), first).tanh(), second).tanh()
-        target = F.one_hot(self._labels[:batch], 10).float().to(self._device)
-        loss = F.mse_loss(F.linear(x.flatten(1), last), target)
+        if batch not in self._batches:
+            torch.manual_seed(batch)
+            data = torch.rand(batch, 32, 26, 26), torch.rand(batch, 10)
+            self._batches[batch] = [x.to(self._device) for x in data]
+        (images, target), (filters, last) = self._batches[batch], self.weights
+        loss = F.mse_loss(F.linear(F.conv2d(images, filters).tanh().flatten(1), last), target)
         gradients = torch.autograd.grad(loss, self.weights)
         with torch.no_grad():
             for n, gradient in enumerate(gradients):

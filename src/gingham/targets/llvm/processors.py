@@ -1,11 +1,14 @@
 """The instruction sets that kernels are tuned for."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from llvmlite import binding as llvm
 
 from gingham.errors import GinghamError
-from gingham.schedule.cpu.machine import Machine
+
+if TYPE_CHECKING:
+    from gingham.schedule.cpu.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,10 @@ class InstructionSet:
     accumulators: int
     unroll: int
 
-    def machine(self, threads: int) -> Machine:
+    def machine(self, threads: int) -> "Machine":
+        # `gingham devices` names the instruction set, and has no use for the compiler.
+        from gingham.schedule.cpu.machine import Machine
+
         return Machine(
             self.vector_bytes, self.tile_vectors, self.accumulators, self.unroll, threads
         )
