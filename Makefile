@@ -12,7 +12,7 @@ demo: $(VENV)/installed
 
 # OpenMP's spinning threads would crowd out the other test processes.
 test: $(VENV)/installed
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # The oldest PyTorch that is supported, and the newest. Each may be a download of several GB.
 test-versions:

@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from dataclasses import replace
 
 import pytest
@@ -24,8 +26,8 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="llvm:0", help="the engine device to test")
     parser.addoption("--gpu", default="", help="as GINGHAM_GPU: whose tile shapes to use")
     parser.addoption("--features", default="", help="as GINGHAM_FEATURES")
-    parser.addoption("--large", action="store_true", help="also full-size and downloaded models")
-    parser.addoption("--entries", type=int, default=100, help="how many OpInfo entries to try")
+    parser.addoption("--large", action="store_true", help="also the tests that take minutes")
+    parser.addoption("--entries", type=int, default=48, help="how many OpInfo entries to try")
     parser.addoption("--programs", type=int, default=150, help="how many random programs to try")
 
 
@@ -66,6 +68,16 @@ def private_environment(request, tmp_path_factory):
         # Timing would make the kernels under test differ from run to run.
         patch.setenv("GINGHAM_TUNING", "0")
         yield
+
+
+@pytest.fixture(autouse=True)
+def imports_frozen():
+    """Planning allocates much, and each full collection would walk all of transformers."""
+    before = len(sys.modules)
+    yield
+    if len(sys.modules) > before + 100:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session")

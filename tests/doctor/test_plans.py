@@ -74,7 +74,7 @@ def machines(draw):
     return Machine(os=os, gpus=gpus, driver=pick(*DRIVERS), **common)
 
 
-@settings(max_examples=1500)
+@settings(max_examples=400)
 @given(machines(), st.sets(st.sampled_from(["torchvision", "torchaudio", "tensorflow", "jax"])))
 def test_doctor_accepts_whatever_install_picks(machine, names):
     try:

@@ -48,6 +48,12 @@ def test_a_driver_that_crashes_or_hangs(plant, monkeypatch, fault, said):
     assert self_test(Device("llvm:0")).failure.startswith(said)
 
 
+def test_a_sound_device_passes(device_id):
+    result = self_test(Device(device_id))
+    assert result.failure is None and result.images_per_second > 0
+
+
+@pytest.mark.large
 def test_doctor_tests_every_device_of_this_machine_and_its_record_says_the_same(tmp_path):
     record = tmp_path / "machine.json"
     done = run_gingham("doctor", "--json", "--save", record, check=False)

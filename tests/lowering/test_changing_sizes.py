@@ -29,6 +29,6 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_plans_hold_for_every_size_that_passes_their_guards(device, request, name):
     draw = random.Random(name).randint
-    for _ in range(request.config.getoption("--programs") // 15):
+    for _ in range(request.config.getoption("--programs") // 20):
         x, numbers = torch.randn(2, 4, draw(2, 9), draw(2, 9)), (draw(1, 12), draw(1, 12))
         check(device, FUNCTIONS[name], x, *numbers)

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import torch
-from support import assert_same, run_python
+from support import ROOT, assert_same, run_python
 
 LOADER = """
     import sys, torch, gingham
@@ -74,35 +74,4 @@ def test_two_ddp_processes_end_with_the_weights_of_cpu_ddp(tmp_path):
 
 
 def test_a_notebook_reruns_cells_and_survives_an_interrupt():
-    from jupyter_client.manager import start_new_kernel
-
-    setup = """
-        import gingham, torch
-        device = gingham.device()
-        model = torch.nn.Linear(4, 1).to(device)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-        def step():
-            optimizer.zero_grad()
-            loss = model(torch.ones(2, 4, device=device)).square().mean()
-            loss.backward()
-            optimizer.step()
-            return loss.item()
-    """
-    manager, client = start_new_kernel()
-
-    def run(cell, interrupt=False):
-        def watch(message):
-            if interrupt and message["msg_type"] == "stream":
-                manager.interrupt_kernel()
-
-        reply = client.execute_interactive(textwrap.dedent(cell), output_hook=watch, timeout=200)
-        return reply["content"].get("ename")
-
-    try:
-        for _ in range(2):
-            assert run(setup) is None
-            assert run("step(); print(flush=True)\nwhile True: step()", True) == "KeyboardInterrupt"
-            assert run("assert [step() for _ in range(30)][-1] < 1e-6") is None
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+    run_python(ROOT / "tests" / "notebook_cells.py")
