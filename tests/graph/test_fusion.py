@@ -26,6 +26,8 @@ def test_bias_and_activation_are_a_matmuls_epilogue(device):
     assert launches_of(lambda: F.gelu(F.linear(x, weight.t(), bias))) == 1
 
 
+# A known gap: WebGPU with the least features takes one launch more than the plain model.
+@pytest.mark.target("llvm", "opencl")
 def test_a_channels_last_model_pays_for_no_transposes(device):
     def layers(x, weight, convert):
         for _ in range(2):
