@@ -1,0 +1,1 @@
+"""`gingham watch`: what the hardware and the engine tell of themselves. It never imports torch."""

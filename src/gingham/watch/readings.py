@@ -1,0 +1,38 @@
+"""What is known of one device at one moment. None is unknown, which is never shown as zero."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Reading:
+    device: str
+    kind: Literal["engine", "gpu", "cpu"]
+    # Whose use it counts: everyone's, or that of the watched command and its descendants.
+    scope: Literal["machine", "command"] = "machine"
+    memory_mib: float | None = None
+    load_percent: float | None = None
+    temperature_c: float | None = None
+    launches_per_second: float | None = None
+
+
+class Source(Protocol):
+    def read(self, pids: Collection[int] | None) -> list[Reading]:
+        """Each device as a whole and, if `pids` is given, those processes' share of it."""
+
+
+def mebibytes(nbytes: float | None) -> float | None:
+    return None if nbytes is None else nbytes / MIB
+
+
+def percent(share: float) -> float:
+    """Counters and the clock are not read at one instant, so a share can stray past its bounds."""
+    return min(max(100 * share, 0.0), 100.0)
+
+
+def known_sum(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
