@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import gingham
-from gingham.cli import bench, devices, doctor, install, run, setup
+from gingham.cli import bench, devices, doctor, install, run, setup, watch
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -20,6 +20,7 @@ app.command()(devices.devices)
 # Whatever follows the script's name is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(bench.bench)
+app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
 app.command()(doctor.doctor)
 app.command()(install.install)
 app.command()(setup.setup)

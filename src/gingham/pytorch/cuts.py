@@ -3,13 +3,15 @@
 A loop must be cut at the same places on every turn, or it would never meet a cached program.
 """
 
+import inspect
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from gingham.pytorch.core import Engine
-from gingham.pytorch.payload import is_ours, payload_of
+from gingham.pytorch.payload import Payload, is_ours, payload_of
 from gingham.pytorch.signatures import Signature
 
 # Work outside autograd is cut past this many ops, as soon as it comes round to its first op.
@@ -19,6 +21,13 @@ MAX_OPS = 4096
 MAX_UPLOADED_BYTES = 256 << 20
 # Fewer ops than this are not a batch's worth of inference.
 BATCH_OPS = 8
+# From this size a new tensor shows in a curve of memory, and filling it outweighs a cut.
+LARGE_BYTES = 32 << 20
+# A model's forward pass and an optimizer's step are called from these.
+_STEP_CALLERS = (
+    torch.nn.Module.__call__.__code__,
+    torch.optim.Optimizer.profile_hook_step(lambda: None).__code__,
+)
 
 
 def cut_before_op(engine: Engine, signature: Signature, arguments: Sequence[Any]) -> None:
@@ -48,3 +57,46 @@ def cut_before_upload(engine: Engine, nbytes: int) -> None:
     elif engine.uploaded_bytes > MAX_UPLOADED_BYTES:
         engine.cut("the tape holds too much data")
     engine.uploaded_bytes += nbytes
+
+
+def promise_memory(engine: Engine, payload: Payload) -> None:
+    """Count a large new storage as held from now, as CUDA does, unless a step is making it.
+
+    Only growth counts. A loop soon stops growing, so what it makes between steps stays lazy too.
+    """
+    pool = engine.pool
+    with engine.lock:
+        if payload.allocation is not None or not _is_between_steps(engine):
+            return
+        blanks = {reference() for reference in list(engine.blanks)} | {payload}
+        wanted = sum(p.nbytes for p in blanks if p and p.allocation is None)
+        if wanted - pool.headroom > payload.nbytes // 2:
+            pool.promised.add(weakref.ref(payload, pool.promised.discard))
+            pool.on_change()
+
+
+def end_promise(engine: Engine, payload: Payload) -> bool:
+    """Whether there was one. Called at a write, which gives the storage real memory."""
+    reference, promised = weakref.ref(payload), engine.pool.promised
+    was_promised = reference in promised
+    promised.discard(reference)
+    return was_promised
+
+
+def cut_after_write(engine: Engine, payload: Payload) -> None:
+    """Called only for a storage of `LARGE_BYTES`."""
+    with engine.lock:
+        if end_promise(engine, payload) and _is_between_steps(engine):
+            engine.cut("a large tensor is made")
+
+
+def _is_between_steps(engine: Engine) -> bool:
+    if engine.backward_depth or engine.tape_has_backward:
+        return False
+    # Setting a model up leaves many ops on the tape, but each only fills one tensor.
+    if sum(len(entry.payloads) > 1 for entry in engine.tape) >= BATCH_OPS:
+        return False
+    frame = inspect.currentframe()
+    while frame and frame.f_code not in _STEP_CALLERS:
+        frame = frame.f_back
+    return frame is None

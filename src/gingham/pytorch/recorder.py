@@ -13,7 +13,7 @@ from gingham.lowering.registry import UnsupportedError
 from gingham.pytorch import interrupts
 from gingham.pytorch.backend import Backend, mixed_devices
 from gingham.pytorch.core import Engine, require_contents
-from gingham.pytorch.cuts import LOOP_OPS, cut_before_op
+from gingham.pytorch.cuts import LARGE_BYTES, LOOP_OPS, cut_after_write, cut_before_op
 from gingham.pytorch.fallback import fall_back, takes_host_indices
 from gingham.pytorch.payload import Payload, is_ours
 from gingham.pytorch.private import NativeGenerator
@@ -86,6 +86,8 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
             engine.tape.append(Entry(signature, payloads, scalars))
 
         if op.only_writes:
+            if payloads[0].nbytes >= LARGE_BYTES:
+                cut_after_write(engine, payloads[0])
             if op.over_lists and op.in_place:
                 # For lists, autograd leaves this to the kernel.
                 torch.autograd.graph.increment_version(args[0])

@@ -1,5 +1,6 @@
 """Makes `"gingham"` a PyTorch device type. It cannot be undone, and happens once in a process."""
 
+import atexit
 import os
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from gingham.pytorch.module import DeviceModule
 from gingham.pytorch.payload import DEVICE_NAME, Storages
 from gingham.pytorch.sharing import send_by_value
 from gingham.pytorch.training import Guard, watch_training
+from gingham.runtime.gauges import Gauge
 
 
 def register(
@@ -45,6 +47,7 @@ def register(
         module.memory_stats_as_nested_dict,
         module.reset_peak_memory_stats,
     )
+    _publish_figures(engine, f"{device_id} ({description.removesuffix(f' ({device_id})')})")
     if hasattr(os, "register_at_fork"):
         # A child must not inherit the engine in the middle of another thread's op.
         os.register_at_fork(
@@ -52,3 +55,19 @@ def register(
             after_in_parent=lambda: backend.engine.lock.release(),
             after_in_child=lambda: setattr(backend.engine, "lock", threading.RLock()),
         )
+
+
+def _publish_figures(engine: Engine, device: str) -> None:
+    gauge, pool, journal = Gauge(device), engine.pool, engine.journal
+
+    def held_bytes() -> int:
+        if not pool.promised:
+            return pool.reserved
+        promised = filter(None, [reference() for reference in list(pool.promised)])
+        return pool.reserved + sum(p.nbytes for p in promised if not (p.allocation or p.is_pending))
+
+    pool.on_change = lambda: gauge.show(held_bytes(), journal.launches)
+    pool.on_change()
+    atexit.register(gauge.close)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: gauge.leave_to_parent(held_bytes()))

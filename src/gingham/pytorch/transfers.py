@@ -14,7 +14,7 @@ from gingham.lowering.strides import packed
 from gingham.pytorch import private
 from gingham.pytorch.backend import Backend, extent, host_twin, require_index_zero
 from gingham.pytorch.core import as_storage
-from gingham.pytorch.cuts import cut_before_upload
+from gingham.pytorch.cuts import LARGE_BYTES, cut_before_upload, end_promise, promise_memory
 from gingham.pytorch.fallback import fall_back
 from gingham.pytorch.payload import is_ours, payload_of, set_view
 from gingham.pytorch.signatures import torch_dtype
@@ -81,6 +81,8 @@ class Transfers:
             set_view(tensor, tensor.untyped_storage(), 0, shape, strides)
         blanks = self._backend.engine.blanks
         blanks.add(weakref.ref(payload, blanks.discard))
+        if nbytes >= LARGE_BYTES:
+            promise_memory(self._backend.engine, payload)
         return tensor
 
     def resize(self, tensor: Tensor, shape: Sequence[int], memory_format: Any = None) -> Tensor:
@@ -91,6 +93,8 @@ class Transfers:
         nbytes = (offset + extent(shape, strides)) * tensor.itemsize
         if 0 not in shape and nbytes > storage.nbytes():
             storage = self._backend.resize_storage(storage, max(nbytes, payload_of(tensor).nbytes))
+            if nbytes >= LARGE_BYTES:
+                promise_memory(self._backend.engine, payload_of(tensor))
         set_view(tensor, storage, offset, shape, strides)
         return tensor
 
@@ -178,6 +182,7 @@ class Transfers:
 
     def _overwrite(self, target: Tensor, source: Tensor) -> None:
         engine, payload = self._backend.engine, payload_of(target)
+        end_promise(engine, payload)
         contents = engine.blank_bytes(payload)
         host_twin(target, as_storage(contents)).copy_(source)
         engine.commit(payload, contents)

@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from gingham.targets.driver import Bytes, Driver, Memory
 
@@ -37,6 +38,10 @@ class Pool:
         self._high_water = 0
         self._arenas: dict[int, Memory] = {}
         self.peak = 0
+        # Large storages that count as held already, and whose first write is to run at once.
+        self.promised: set[weakref.ref[Any]] = set()
+        # Called before each program, and whenever memory is taken from the device or given back.
+        self.on_change: Callable[[], None] = lambda: None
 
     @property
     def in_use(self) -> int:
@@ -47,6 +52,11 @@ class Pool:
     def reserved(self) -> int:
         return self.in_use + self._idle_bytes + sum(a.nbytes for a in self._arenas.values())
 
+    @property
+    def headroom(self) -> int:
+        """How far the bytes in use are below their most since the pool was last emptied."""
+        return self._high_water - self.in_use
+
     def allocate(self, nbytes: int) -> Allocation:
         self._collect()
         step = max((1 << nbytes.bit_length()) // (2 * STEPS_PER_DOUBLING), SMALLEST_BLOCK)
@@ -55,12 +65,16 @@ class Pool:
             self._idle_bytes -= size
             return self._track(blocks.pop(), nbytes, is_pooled=True)
         self._release(down_to=SPARE_BYTES + max(self._high_water - self._in_use - size, 0))
-        return self._track(self._fresh(size, self._driver.allocate), nbytes, is_pooled=True)
+        allocation = self._track(self._fresh(size, self._driver.allocate), nbytes, is_pooled=True)
+        self.on_change()
+        return allocation
 
     def adopt(self, contents: Bytes) -> Allocation:
         self._collect()
         memory = self._fresh(contents.nbytes, lambda _: self._driver.adopt(contents))
-        return self._track(memory, contents.nbytes, is_pooled=False)
+        allocation = self._track(memory, contents.nbytes, is_pooled=False)
+        self.on_change()
+        return allocation
 
     def arenas(self, sizes: Sequence[int]) -> list[Memory]:
         """Room for a program's temporaries. Programs run one at a time, so all share it."""
@@ -71,6 +85,7 @@ class Pool:
                 self._arenas[number] = self._fresh(nbytes, self._driver.allocate)
             arenas.append(self._arenas[number])
         self.peak = max(self.peak, self._in_use + sum(sizes))
+        self.on_change()
         return arenas
 
     def empty(self) -> None:
@@ -80,6 +95,7 @@ class Pool:
         self._high_water = self._in_use
         # A device frees a block only once the launches that use it have ended.
         self._driver.finish()
+        self.on_change()
 
     def _fresh(self, nbytes: int, allocate: Callable[[int], Memory]) -> Memory:
         try:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 MIB = 1 << 20
+# Whose use a reading counts: everyone's, or that of the watched command and its descendants.
+Scope = Literal["machine", "command"]
 
 
 @dataclass(frozen=True)
 class Reading:
     device: str
     kind: Literal["engine", "gpu", "cpu"]
-    # Whose use it counts: everyone's, or that of the watched command and its descendants.
-    scope: Literal["machine", "command"] = "machine"
+    scope: Scope = "machine"
     memory_mib: float | None = None
     load_percent: float | None = None
     temperature_c: float | None = None
@@ -36,3 +37,8 @@ def percent(share: float) -> float:
 def known_sum(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return sum(known) if known else None
+
+
+def printable(text: str) -> str:
+    """A driver's name for a device must not steer the terminal, or break a line."""
+    return "".join(letter if letter.isprintable() else " " for letter in text).strip()

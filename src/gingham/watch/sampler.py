@@ -1,0 +1,33 @@
+"""One reading of every device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gingham.machine.system import System
+from gingham.watch.engines import Engines
+from gingham.watch.processes import Host, ProcessTree
+from gingham.watch.readings import Reading, Source, printable
+from gingham.watch.sensors import gpu_sources
+
+
+class Sampler:
+    def __init__(self) -> None:
+        system = System()
+        self._sources: list[Source] = [Engines(), *gpu_sources(system), Host(system)]
+
+    def sample(self, tree: ProcessTree | None) -> list[Reading]:
+        pids = tree.pids() if tree else None
+        readings = [reading for source in self._sources for reading in source.read(pids)]
+        if not any(reading.kind == "gpu" for reading in readings):
+            # There may be one that tells nothing.
+            readings.append(Reading("GPU", "gpu"))
+        return list(_named_apart(readings))
+
+
+def _named_apart(readings: Sequence[Reading]) -> Iterator[Reading]:
+    """Cards of one model are numbered from 0, in their driver's order."""
+    keys = [(printable(reading.device), reading.scope) for reading in readings]
+    for place, (name, scope) in enumerate(keys):
+        number = keys[:place].count((name, scope))
+        has_twin = keys.count((name, scope)) > 1
+        yield replace(readings[place], device=f"{name} #{number}" if has_twin else name)
