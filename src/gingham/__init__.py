@@ -28,3 +28,10 @@ def device(id: str | None = None) -> torch.device:  # noqa: A002
 def configure_keras(id: str | None = None) -> None:  # noqa: A002
     """Run Keras 3 on the device with this id, or on the best. Call it before `import keras`."""
     _keras.configure_keras(id)
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext gingham` does for a notebook what `gingham run` does for a script."""
+    from gingham.launch import notebook
+
+    notebook.load(shell)

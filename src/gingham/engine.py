@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
@@ -20,6 +20,9 @@ from gingham.settings import Settings, read_settings
 from gingham.targets.gpu.probing import KINDS as KINDS
 from gingham.targets.gpu.probing import Found
 from gingham.targets.gpu.probing import Kind as Kind
+
+if TYPE_CHECKING:
+    from gingham.pytorch.audit import Finding
 
 # The better first, for a GPU that both reach. Apple has given OpenCL up.
 GPU_TARGETS = ("webgpu", "opencl") if sys.platform == "darwin" else ("opencl", "webgpu")
@@ -153,6 +156,8 @@ def _device_module() -> Any:
 
 def start(device_id: str, description: str) -> None:
     """Register the PyTorch device type for an engine device, unless that has been done."""
+    # Under `gingham run`, importing torch comes back here.
+    import_torch()
     with _starting:
         if module := _device_module():
             if module.device_id != device_id:
@@ -161,7 +166,6 @@ def start(device_id: str, description: str) -> None:
                     f"device only; start another process for {device_id}"
                 )
             return
-        import_torch()
         require_supported_torch()
         engine = make_engine(device_id, read_settings())
         with _explaining_missing_interfaces():
@@ -180,3 +184,43 @@ def stats() -> Stats:
     journal = module.backend.engine.journal
     counts = (journal.plans, journal.compiles, journal.launches, dict(journal.fallbacks))
     return Stats(*counts, journal.bytes_to_device, journal.bytes_to_host)
+
+
+def adapt_libraries_to_native(target: Any) -> None:
+    from gingham.pytorch.libraries import adapt_libraries
+
+    adapt_libraries(target)
+
+
+def has_been_used() -> bool:
+    """Whether a tensor has ever been on the engine's device."""
+    module = _device_module()
+    return bool(module and module.backend.storages.has_made_any)
+
+
+def observe(check: bool) -> None:
+    """From now on, keep what the script's habits cost, and if asked replay some of its steps."""
+    from gingham.runtime.costs import Costs
+
+    running = _device_module().backend.engine
+    running.journal.costs = Costs()
+    if check:
+        from gingham.pytorch.audit import Auditor
+
+        running.auditor = Auditor(running, read_settings())
+
+
+def take_costs() -> list[str]:
+    """The summary of the costs since the last one."""
+    module = _device_module()
+    journal = module and module.backend.engine.journal
+    if not (journal and journal.costs):
+        return []
+    costs, journal.costs = journal.costs, type(journal.costs)()
+    return list(costs.summary())
+
+
+def check_verdict() -> "Finding | None":
+    module = _device_module()
+    auditor = module and module.backend.engine.auditor
+    return auditor.finding() if auditor else None

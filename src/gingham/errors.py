@@ -1,5 +1,6 @@
 """Errors and warnings whose message is meant for the user."""
 
+import sys
 import warnings
 
 
@@ -14,3 +15,8 @@ class UnknownDeviceError(GinghamError, ValueError):
 def warn(message: str) -> None:
     """With no line of source, since the cause is not in the caller's code."""
     warnings.warn_explicit(message, UserWarning, "gingham", 0)
+
+
+def tell(message: str) -> None:
+    """Unlike a warning, it is not lost on a script that filters those."""
+    print(f"gingham: {message}", file=sys.stderr, flush=True)

@@ -1,12 +1,13 @@
 """The only reader of the environment and the saved choice. docs/usage.md describes both."""
 
 import contextlib
+import json
 import os
 import re
 import tempfile
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ DEVICE_VARIABLE = "GINGHAM_DEVICE"
 CACHE_VARIABLE = "GINGHAM_CACHE_DIR"
 OPENCL_VENDORS_VARIABLE = "OCL_ICD_VENDORS"
 CONFIG_VARIABLE = "GINGHAM_CONFIG_DIR"
+RUN_VARIABLE = "GINGHAM_RUN"
 # Saved settings carry this, and later releases must still read them.
 FORMAT = 1
 MAX_DEBUG = 5
@@ -166,8 +168,38 @@ def set_variables(**variables: str) -> None:
 
 
 def environment_with(**variables: str) -> dict[str, str]:
-    """This process's environment, changed for a child."""
-    return {**os.environ, **variables}
+    """This process's environment, changed for a child of gingham's own, which no run redirects."""
+    return {**os.environ, RUN_VARIABLE: "", **variables}
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `gingham run` passes to the script's process, and that to its descendants."""
+
+    device: str | None = None
+    check: bool = False
+    # A file that a descendant makes when it uses the device. None in the first process.
+    witness: str | None = None
+
+
+def read_run() -> Run | None:
+    text = os.environ.get(RUN_VARIABLE)
+    return Run(**json.loads(text)) if text else None
+
+
+def export_run(run: Run, boot_folder: Path) -> None:
+    folders = [str(boot_folder), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(folders))
+    os.environ[RUN_VARIABLE] = json.dumps(asdict(run))
+
+
+def world_size() -> int:
+    """How many workers `torchrun` has started."""
+    return int(_word("WORLD_SIZE") or 1)
+
+
+def keras_backend() -> str | None:
+    return _word("KERAS_BACKEND")
 
 
 def _word(variable: str) -> str | None:

@@ -1,7 +1,9 @@
 import gzip
 import re
+import signal
 import struct
-import textwrap
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,90 +12,110 @@ from support import ROOT, run_gingham, run_python
 EXAMPLE = ROOT / "examples" / "mnist.py"
 
 
-@pytest.fixture
-def script(tmp_path):
-    def write(code):
-        path = tmp_path / "my script.py"
-        path.write_text(textwrap.dedent(code))
-        return path
-
-    return write
-
-
-@pytest.mark.parametrize("kind", ["gingham", "cpu"])
-def test_every_way_of_naming_a_gpu_reaches_the_chosen_device(script, device_id, kind):
-    device_id = "cpu" if kind == "cpu" else device_id
-    path = script("""
-        import io, sys, torch
-        assert torch.cuda.is_available() and torch.backends.mps.is_available()
-        assert torch.cuda.device_count() == 1 and torch.cuda.get_device_name(0)
-        torch.cuda.set_device(0)
-        torch.cuda.manual_seed_all(1)
-        x, file = torch.ones(3), io.BytesIO()
-        torch.save(x, file)
-        with torch.device("cuda"):
-            implicit = torch.zeros(2)
-        accelerator = torch.accelerator.current_accelerator() or "cpu"
-        generator = torch.Generator(device="cuda").manual_seed(1)
-        tensors = [
-            x.to("cuda"), x.to("cuda:0", torch.float64), x.to(device=torch.device("mps")), x.to(0),
-            x.cuda(), x.cuda(0, non_blocking=True), x.to(accelerator), implicit,
-            torch.tensor([1], device="cuda"), torch.arange(3, device="mps"),
-            torch.rand(3, device="cuda", generator=generator), x.new_ones(2, device="cuda"),
-            torch.zeros_like(x, device="cuda"), torch.nn.Linear(2, 2, device="cuda").weight,
-            torch.nn.Linear(2, 2).to("cuda").weight, torch.nn.Linear(2, 2).cuda().weight,
-            torch.load(io.BytesIO(file.getvalue()), map_location="cuda"),
-        ]
-        assert {tensor.device.type for tensor in tensors} == {sys.argv[1]}
-        assert x.to("cpu").is_cpu and torch.ones(1).is_cpu and x.to(torch.int8).is_cpu
-        assert isinstance(generator, torch.Generator)
-
-        weight = torch.ones(2, 2, device="cuda", requires_grad=True)
-        optimizer, scaler = torch.optim.SGD([weight], 1), torch.amp.GradScaler()
-        with torch.autocast("cuda"):
-            loss = (weight * 2).sum()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        torch.cuda.synchronize(), torch.mps.synchronize(), torch.cuda.empty_cache()
-        assert weight.sum().item() == -4 and torch.cuda.max_memory_allocated() >= 0
-
-        # PyTorch 2.16 has dropped it.
-        @getattr(torch.jit, "script", lambda function: function)
-        def scripted(n: int):
-            return torch.ones(n) + torch.zeros_like(torch.arange(n))
-
-        assert scripted(3).sum() == 3
-    """)
-    done = run_gingham("run", "--device", device_id, path, kind)
-    assert f"running on {device_id}" in done.stderr
-
-
-def test_it_behaves_as_python_does(script, tmp_path):
-    (tmp_path / "neighbour.py").write_text("NAME = 'found'")
-    path = script("""
-        import sys, neighbour
-        print(__name__, sys.argv[1:], neighbour.NAME)
-        sys.exit(7)
-    """)
-    arguments = ("--device", "x y", "--help", "--", "-h")
-    ours, stock = (run(path, *arguments, check=False) for run in (run_python, run_gingham_run))
-    assert (ours.returncode, ours.stdout) == (stock.returncode, stock.stdout)
-    assert ours.returncode == 7
-
-
 def run_gingham_run(*arguments, **options):
     return run_gingham("run", *arguments, **options)
 
 
-def test_a_traceback_starts_at_the_script(script):
-    done = run_gingham_run(script("1 / 0"), check=False)
-    assert done.returncode == 1
-    assert re.findall(r'File ".*[/\\](.*)"', done.stderr) == ["my script.py"]
+@pytest.mark.parametrize("form", [["my script.py"], ["-m", "tools.train"], ["tools"]])
+@pytest.mark.parametrize("end", ["sys.exit(7)", "1 / 0"])
+def test_it_behaves_as_python_does(script, tmp_path, form, end):
+    code = f"""
+        import atexit, sys, sitecustomize
+        atexit.register(lambda: print(sys.modules["__main__"].end))
+        print(__name__, __file__, sys.argv, sys.path, sitecustomize.NAME, "torch" in sys.modules)
+        end = "still there"
+        {end}
+    """
+    for folder in ("tools", "own"):
+        (tmp_path / folder).mkdir()
+    for name in ("my script.py", "tools/train.py", "tools/__main__.py"):
+        script(code, name)
+    script("NAME = 'kept'", "own/sitecustomize.py")
+    arguments = (*form, "--device", "x y", "--help", "--", "-h", "-m")
+    options = {"check": False, "cwd": tmp_path, "PYTHONPATH": str(tmp_path / "own")}
+    ours, stock = (run(*arguments, **options) for run in (run_gingham_run, run_python))
+    assert (ours.returncode, ours.stdout) == (stock.returncode, stock.stdout)
+    assert "kept False" in ours.stdout and ours.returncode
+    told = [line for line in ours.stderr.splitlines() if line.startswith("gingham: ")]
+    assert [x for x in ours.stderr.splitlines() if x not in told] == stock.stderr.splitlines()
+    assert "running on" in told[0]
+    assert ["never moved anything" in line for line in told[1:]] == [True] * (end != "1 / 0")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_reaches_the_script(script, number):
+    command = [sys.executable, "-m", "gingham", "run", script("print(flush=True); input()")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait() == -number
+
+
+def test_bad_input_is_refused_before_the_script_starts(script):
+    path = script("print('started')")
+    for arguments, message in [
+        (("--device", "abacus", path), "unknown device 'abacus'"),
+        (("--check", "--device", "CPU", path), "add --device with one of: llvm:0"),
+        (("absent.py",), "there is no file 'absent.py'"),
+        ((script("{}", "notes.ipynb"),), "%load_ext gingham"),
+    ]:
+        done = run_gingham_run(*arguments, check=False)
+        assert done.returncode and message in done.stderr and not done.stdout
+
+
+def test_torchrun_workers_written_for_nccl_train_together(script):
+    path = script("""
+        import os, torch, torch.distributed as dist
+        rank = int(os.environ["LOCAL_RANK"])
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+        layer = torch.nn.Linear(2, 1).to(rank)
+        model = torch.nn.parallel.DistributedDataParallel(layer, device_ids=[rank])
+        model(torch.full((1, 2), 2.0 * rank)).sum().backward()
+        assert layer.weight.device.type == "gingham" and layer.weight.grad.tolist() == [[1, 1]]
+        dist.barrier(device_ids=[rank])
+
+        from accelerate import Accelerator
+        accelerator = Accelerator()
+        assert (accelerator.num_processes, accelerator.device.type) == (2, "gingham")
+        model = accelerator.prepare(layer := torch.nn.Linear(2, 1))
+        model(torch.full((1, 2), 2.0 * rank).cuda()).sum().backward()
+        assert layer.weight.grad.tolist() == [[1, 1]]
+        dist.destroy_process_group()
+    """)
+    options = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    told = re.findall("gingham: (.{10})", run_gingham_run("torchrun", *options, path).stderr)
+    assert told == ["running on"]
+
+
+def test_the_summary_names_the_lines_that_cost_time(script):
+    path = script("""
+        import torch
+        from gingham.runtime import costs
+        costs.LEAST_SECONDS = costs.LEAST_SHARE = 1e-9
+        x = torch.eye(3, device="cuda")
+        for _ in range(30):
+            torch.linalg.eigvalsh(x)
+            x[0, 0].item()
+        for name in "sin cos exp abs neg tanh".split():
+            getattr(x, name)().cpu()
+    """)
+    told = run_gingham_run(path).stderr
+    assert re.search(r"30 fallbacks of aten._linalg_eigh.*\n.*script.py:7: torch.linalg", told)
+    assert re.search(r"30 reads.*\n.*script.py:8: x", told)
+    assert re.search(r"6 recompiles.*\n.*script.py:10: getattr", told)
 
 
 def test_an_error_that_the_script_never_read_is_still_reported(script):
-    path = script("import torch; torch.ones(3, device='cuda')[torch.tensor([5])]")
-    done = run_gingham_run(path, check=False)
+    path = script("""
+        import torch
+        log = open("log", "w")
+        log.write("not closed")
+        torch.ones(3, device='cuda')[torch.tensor([5])]
+    """)
+    done = run_gingham_run(path, check=False, cwd=path.parent)
+    assert path.with_name("log").read_text() == "not closed"
     assert done.returncode == 1 and "index 5 is out of bounds" in done.stderr
 
 

@@ -90,8 +90,6 @@ def best() -> DeviceInfo:
 
     if running := engine.running_device():
         return choose(running)
-    # A torch that cannot be imported would fail every test, for a reason that is not the device's.
-    engine.import_torch()
     for device in native_gpus():
         if not known_failure(device) and _computes(device):
             return device

@@ -1,37 +1,38 @@
 """`gingham run`"""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gingham.choice import choose, open_device
 from gingham.cli.common import DeviceOption
-from gingham.launch.script import run_script
+from gingham.launch.script import become_python, find_script
+from gingham.settings import Run
+
+_SCRIPT_HELP = "A Python file, a module's name after -m, or a Python command such as torchrun."
+_CHECK_HELP = "Replay the first steps, and some later ones, on stock PyTorch, and compare."
 
 
 def run(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file to run.")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help=_SCRIPT_HELP)],
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")
     ] = None,
     device: DeviceOption = None,
+    check: Annotated[bool, typer.Option("--check", help=_CHECK_HELP)] = False,
+    is_module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module.")] = False,
 ) -> None:
-    """Run a script, sending its "cuda", "mps" and torch.accelerator to the chosen device."""
-    if not Path(script).is_file():
+    """Run a script, sending its "cuda", "mps", torch.accelerator and Keras to the chosen device."""
+    arguments = arguments or []
+    if not is_module and script in ("python", "python3") and not Path(script).exists():
+        become_python(arguments, Run(device, check))
+    found = script if is_module else find_script(script)
+    if found is None:
         raise typer.BadParameter(
             f"there is no file {script!r} in {Path.cwd()}", param_hint="SCRIPT"
         )
-    chosen = choose(device)
-    target = open_device(chosen)
-
-    import torch
-
-    from gingham.launch.redirect import redirect_to
-
-    redirect_to(target)
-    print(f"gingham: running on {chosen.id} ({chosen.name}; {chosen.driver})", file=sys.stderr)
-    # An error in ops that are still pending must not go unseen.
-    finish = torch.get_device_module(target.type).synchronize
-    raise typer.Exit(run_script(script, arguments or [], finish))
+    if not is_module and found.lower().endswith(".ipynb"):
+        raise typer.BadParameter(
+            "this is a notebook; put `%load_ext gingham` in its first cell", param_hint="SCRIPT"
+        )
+    become_python([*["-m"] * is_module, found, *arguments], Run(device, check))

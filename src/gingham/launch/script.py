@@ -1,24 +1,32 @@
-"""Runs a script as `python` would."""
+"""Hands a script to Python itself, which `boot/sitecustomize.py` then prepares."""
 
-import runpy
+import os
+import shutil
 import signal
+import subprocess
 import sys
-from collections.abc import Callable, Sequence
+import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
+
+from gingham.settings import Run, export_run
+
+BOOT_FOLDER = Path(__file__).with_name("boot")
 
 
-def run_script(script: str, arguments: Sequence[str], finish: Callable[[], None]) -> int:
-    """Returns the exit status. `finish` runs after a script that ends well, and may raise too."""
-    sys.argv = [script, *arguments]
-    sys.path[0] = str(Path(script).resolve().parent)
-    try:
-        runpy.run_path(script, run_name="__main__")
-        finish()
-    except (Exception, KeyboardInterrupt) as error:
-        # The traceback starts at the script, as the user expects.
-        trace = error.__traceback__
-        while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            trace = trace.tb_next
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
-        return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-    return 0
+def find_script(name: str) -> str | None:
+    """A file, a folder with a `__main__.py`, or an installed command such as `torchrun`."""
+    if name == "-" or Path(name).exists():
+        return name
+    return shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+
+
+def become_python(arguments: Sequence[str], run: Run) -> NoReturn:
+    export_run(run, BOOT_FOLDER)
+    command = [sys.executable, *arguments]
+    if sys.platform != "win32":
+        os.execv(sys.executable, command)
+    # Windows cannot replace a process. Its console sends Ctrl-C to the child too.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    sys.exit(subprocess.call(command))

@@ -1,1 +1,6 @@
 """The PyTorch device: it records ops, and runs them when a value is needed."""
+
+# Under `gingham run` this import starts the engine, which must find none of these files half run.
+DEVICE_NAME = "gingham"
+
+import torch  # noqa: E402, F401

@@ -3,7 +3,7 @@
 import struct
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +58,8 @@ class Engine:
         self.uploaded_bytes = 0
         self.backward_depth = 0
         self.tape_has_backward = False
+        # Given a tape that is about to run, it may return what to call afterwards.
+        self.auditor: Callable[[Sequence[Entry]], Callable[[], None] | None] | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -86,6 +88,7 @@ class Engine:
             entries = self.tape[:]
             if self.journal.level:
                 self.journal.tell(Detail.EVENTS, f"cut after {len(entries)} ops: {cause}")
+            review = self.auditor and self.auditor(entries)
             try:
                 self._run(entries, is_tape=True)
             except CheckFailedError as failure:
@@ -93,6 +96,9 @@ class Engine:
             except Exception as error:
                 self._abandon(entries, error)
                 raise
+            if review:
+                self.settle()
+                review()
 
     def settle(self) -> None:
         """Hear from the queued program. If it failed, it is put back before the ops since."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from gingham.pytorch import private
 from gingham.pytorch.backend import Backend, extent, host_twin, mixed_devices, require_index_zero
 from gingham.pytorch.core import as_storage
 from gingham.pytorch.payload import DEVICE_NAME, is_ours, payload_of, set_view
+from gingham.runtime.costs import fallbacks_of
 from gingham.runtime.journal import Detail
 
 # Ops that take some tensors from the CPU on every device: indices, lengths and lists of numbers.
@@ -52,6 +54,7 @@ def fall_back(
     with engine.lock:
         if written or any(payload_of(tensor).is_pending for tensor in ours):
             engine.flush(f"{op} runs on the host")
+        start = time.perf_counter()
         outs = tensors_in(kwargs.get(item.name) for item in schema.arguments if item.is_out)
         call = _HostCall(backend, ours, [tensor for tensor in outs if not tensor.numel()])
         args = _with_tensor_operand(op, map_nested(call.to_host, args))
@@ -65,6 +68,8 @@ def fall_back(
 
         name, journal = str(op), engine.journal
         journal.fallbacks[name] += 1
+        if journal.costs:
+            journal.costs.add(fallbacks_of(name), time.perf_counter() - start)
         detail = Detail.ALWAYS if journal.fallbacks[name] == 1 else Detail.EVENTS
         journal.tell(detail, f"fallback: {name} runs on PyTorch's CPU kernel ({cause})")
     return result

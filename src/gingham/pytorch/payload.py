@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from gingham.pytorch import DEVICE_NAME as DEVICE_NAME
 from gingham.pytorch import private
 from gingham.runtime.pool import Allocation
 
-DEVICE_NAME = "gingham"
 _FIRST_ADDRESS = 1 << 60
 
 set_view = private.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
@@ -51,6 +51,10 @@ class Storages:
     def __init__(self) -> None:
         self.device = torch.device(DEVICE_NAME, 0)
         self._offset = 0
+
+    @property
+    def has_made_any(self) -> bool:
+        return self._offset > 0
 
     def _placeholder(self, nbytes: int) -> Any:
         # No call separates the read from the write, so no other thread can come between them.

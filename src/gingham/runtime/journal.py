@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from gingham.runtime.costs import Costs
+
 
 class Detail(IntEnum):
     ALWAYS = 0
@@ -24,6 +26,8 @@ class Journal:
     bytes_to_device: int = 0
     bytes_to_host: int = 0
     fallbacks: Counter[str] = field(default_factory=Counter)
+    # Kept only where somebody will be told of them.
+    costs: Costs | None = None
 
     def shows(self, detail: Detail) -> bool:
         return self.level >= detail

@@ -1,5 +1,6 @@
 """The program cache. In the steady state a trace is looked up here, and nothing else happens."""
 
+import time
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Protocol
 from gingham.graph.index import Index
 from gingham.graph.passes import fuse_graph
 from gingham.graph.values import Graph
+from gingham.runtime.costs import PLANS
 from gingham.runtime.journal import Detail, Journal
 from gingham.runtime.kernels import KernelCache
 from gingham.runtime.program import Plan, Program
@@ -63,6 +65,7 @@ class ProgramCache:
             if (sizes := variant.pattern.match(numbers)) is not None:
                 return Program(variant.plan, sizes, self._driver)
 
+        start = time.perf_counter()
         pattern = SizePattern([*(variant.numbers for variant in variants), numbers])
         cause = (
             f"sizes changed; {pattern.symbol_count} are now arguments" if variants else "new ops"
@@ -70,6 +73,8 @@ class ProgramCache:
         self._journal.tell(Detail.EVENTS, f"plan: {cause}")
         variants.append(_Variant(numbers, pattern, self._plan(source.graph(pattern.numbers))))
         self._families.put(key, variants)
+        if self._journal.costs:
+            self._journal.costs.add(PLANS, time.perf_counter() - start)
         sizes = pattern.match(numbers)
         assert sizes is not None
         return Program(variants[-1].plan, sizes, self._driver)

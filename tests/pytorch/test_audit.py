@@ -1,0 +1,97 @@
+"""`gingham run --check`"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import run_gingham, running_engine
+
+from gingham.bench.trainer import Trainer
+from gingham.bench.workloads import WORKLOADS
+from gingham.lowering.activations import logistic, pointwise, sigmoid
+from gingham.pytorch.audit import Auditor
+from gingham.runtime.program import Program
+from gingham.settings import read_settings
+
+
+@pytest.fixture
+def finding(device):
+    engine = running_engine()
+    engine.auditor = Auditor(engine, read_settings())
+    return engine.auditor.finding
+
+
+def train(device, steps):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(9, 16), torch.nn.BatchNorm1d(16), torch.nn.ReLU(), torch.nn.Dropout()
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(16, 3)).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(steps):
+        optimizer.zero_grad()
+        scores = model(torch.randn(8, 9, device=device))
+        F.cross_entropy(scores, torch.randint(3, (8,)).to(device)).backward()
+        optimizer.step()
+    return [weight.tolist() for weight in model.parameters()]
+
+
+def test_training_agrees_and_is_not_changed(device, finding, restart):
+    """The bias before the norm has a gradient of noise, which Adam makes large."""
+    checked = train(device, 18)
+    assert finding().agrees and "in 7 of 18 steps" in finding().text
+    assert "could not" not in finding().text
+    restart()
+    assert train(device, 18) == checked
+
+
+def test_ties_cancellations_and_partial_writes_raise_no_alarm(device, finding):
+    x = torch.randn(40, 300).to(device)
+    parts = torch.empty(4, 5, device=device)
+    parts[1] = 2
+    results = [x.sign().topk(5), (x - x.mean(1, True)).sum(1), (x * 1e-3).half() @ x.T.half()]
+    results += [parts, x.log(), x.argmax(0), torch.randperm(9, device=device)]
+    torch.gingham.synchronize()
+    assert finding().agrees and "could not" not in finding().text
+
+
+def test_a_wrong_op_is_named_with_its_line(device, finding, monkeypatch):
+    monkeypatch.setitem(vars(sigmoid), "function", pointwise("")(lambda e: logistic(e) * 1.001))
+    x = torch.randn(5, 7).to(device) + 1
+    y = x.sigmoid().sum()
+    y.item()
+    assert not finding().agrees
+    assert "aten.sigmoid" in finding().text and "y = x.sigmoid().sum()" in finding().text
+
+
+@pytest.mark.target("llvm")
+def test_a_fault_that_only_the_fused_program_has_is_found(device, finding, monkeypatch):
+    stock, pool = Program.run, running_engine().pool
+
+    def run(program, inputs, scalars, used, journal):
+        outputs, verdict = stock(program, inputs, scalars, used, journal)
+        if used is pool:
+            outputs[-1][1].memory.contents.view("float32")[3] *= 1.01
+        return outputs, verdict
+
+    monkeypatch.setattr(Program, "run", run)
+    x = torch.rand(6, 6).to(device)
+    (x @ x).relu().cpu()
+    assert not finding().agrees and "aten.relu.default of [6, 6], when fused" in finding().text
+
+
+def test_a_disagreement_fails_the_run(tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text(
+        "import torch\nfrom gingham.lowering.activations import sigmoid\nvars(sigmoid).update(function=lambda x: x)\n"
+        "print(torch.rand(3).cuda().sigmoid())"
+    )
+    done = run_gingham("run", "--check", path, check=False)
+    assert done.returncode == 1 and "check FAILED: aten.sigmoid" in done.stderr
+    assert "train.py:4: print(" in done.stderr
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_no_false_alarm_on_a_reference_workload(device, finding, name):
+    trainer = Trainer(WORKLOADS[name], device)
+    for _ in range(3):
+        trainer.step()
+    assert finding().agrees and "could not" not in finding().text, finding().text
