@@ -43,10 +43,10 @@ class Gauge:
             self._has_tried = True
             with contextlib.suppress(OSError, ValueError, psutil.Error):
                 self._open()
-        if self._mapping is not None:
+        if (mapping := self._mapping) is not None:
             # `pack_into` would first write zeros, which a reader could see.
             own_bytes = max(held_bytes - self._inherited_bytes, 0)
-            self._mapping[: _FIGURES.size] = _FIGURES.pack(own_bytes, launches)
+            mapping[: _FIGURES.size] = _FIGURES.pack(own_bytes, launches)
 
     def leave_to_parent(self, held_bytes: int) -> None:
         """After a fork. The child gets a file only if it uses the device, for what it adds."""

@@ -99,6 +99,7 @@ class Drawing:
 
     def _labelled(self, label: str, curve: Curve, right: str) -> Text:
         """A long label loses the end of the device's name, and not what is measured."""
+        right = right.replace("°", self.letters.degree)
         device, name, rest = label.rpartition(f" {curve.quantity.name}")
         room = max(self.width - len(right) - len(name + rest) - 1, 4)
         return self._row(self._fitted(device, room).plain + name + rest, right, "bold")
@@ -116,7 +117,7 @@ class Drawing:
         ]
 
     def _row(self, left: str, right: str, style: str) -> Text:
-        right = right and f" {right}".replace("°", self.letters.degree)
+        right = right and f" {right}"
         line = self._fitted(left, max(self.width - len(right), 1))
         line.pad_right(self.width - line.cell_len - len(right) if right else 0)
         line.append(right)

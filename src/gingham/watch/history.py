@@ -31,7 +31,9 @@ class Quantity:
         return self.merge(known) if known else None
 
     def text(self, value: float | None) -> str:
-        return "unknown" if value is None else f"{value:,.0f} {self.unit}"
+        if value is None:
+            return "unknown"
+        return f"{value:,.{1 if 0 < value < 1 else 0}f} {self.unit}"
 
 
 MEMORY = Quantity("memory", "memory_mib", "MiB", max, 1)
