@@ -1,6 +1,5 @@
 """A contender that computes products: `python -m gingham.bench.multiplier WORKLOAD DEVICE`."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +9,10 @@ from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 from gingham.bench import clblast
-from gingham.bench.children import serve, times_for
+from gingham.bench.agreement import TOLERANCE
+from gingham.bench.children import serve
 from gingham.bench.products import PRODUCTS, Matmul, Product
-from gingham.bench.trainer import TOLERANCE
+from gingham.bench.timing import times_for
 from gingham.choice import choose, open_device
 
 
@@ -57,7 +57,7 @@ class Multiplier:
         # Portable kernels have no tensor cores, and TF32 would fail the check.
         torch.backends.cudnn.allow_tf32 = False
 
-    def answer(self, request: list[str]) -> Any:
+    def answer(self, request: list[Any]) -> Any:
         verb, number = request
         if verb == "check":
             return self.check(self._products[int(number)])
@@ -79,4 +79,4 @@ class Multiplier:
 
 
 if __name__ == "__main__":
-    serve(Multiplier(*sys.argv[1:]).answer)
+    serve(lambda *arguments: Multiplier(*arguments).answer)

@@ -30,7 +30,7 @@ def vgg16() -> list[nn.Module]:
     return [*layers, nn.Flatten(), nn.Linear(channels, 10)]
 
 
-class _Residual(nn.Module):
+class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
@@ -46,7 +46,7 @@ class _Residual(nn.Module):
 def resnet18() -> list[nn.Module]:
     widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
     stem = [*_normed(3, 64, 7, stride=2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    return [*stem, *map(_Residual, widths, widths[1:]), *_pooled_head(512)]
+    return [*stem, *map(Residual, widths, widths[1:]), *_pooled_head(512)]
 
 
 def mobilenet() -> list[nn.Module]:

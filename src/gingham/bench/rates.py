@@ -1,51 +1,63 @@
-"""Times single products on a device, beside the libraries that reach the same hardware."""
+"""Times single products on devices, beside the libraries that reach the same hardware."""
 
 import contextlib
 import statistics
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Mapping
+from typing import Any
 
 from gingham.bench import clblast
-from gingham.bench.children import EAGER, Ask, contender
+from gingham.bench.children import Child, ChildError
+from gingham.bench.lineup import CPU, Lineup
 from gingham.bench.products import PRODUCTS, Product
+from gingham.bench.records import Rates
+from gingham.settings import CACHE_VARIABLE
 
 ROUNDS = 3
 ROUND_SECONDS = 0.15
 
 
-@dataclass(frozen=True)
-class Rates:
-    """By contender. One that lacks the product is left out, and one that is wrong has no rate."""
-
-    workload: str
-    model: str
-    shape: str
-    gflops: dict[str, float]
-    wrong: list[str]
-
-
-def measure_rates(workload: str, device: str, native: str | None) -> Iterator[Rates]:
-    arguments = {device: device}
-    if device.startswith("opencl") and clblast.library_path():
-        arguments[clblast.NAME] = f"{clblast.NAME}@{device}"
-    arguments |= {peer: peer for peer in (native, EAGER) if peer}
+def measure_rates(workload: str, lineup: Lineup) -> Generator[Rates, None, None]:
     with contextlib.ExitStack() as stack:
-        cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="gingham-bench-"))
-        asks = {
-            name: stack.enter_context(contender("multiplier", workload, argument, cache))
-            for name, argument in arguments.items()
+        folder = tempfile.TemporaryDirectory(prefix="gingham-bench-", ignore_cleanup_errors=True)
+        variables = {CACHE_VARIABLE: stack.enter_context(folder)}
+        children = {
+            name: stack.enter_context(Child("multiplier", (workload, argument), variables))
+            for name, argument in _contenders(lineup).items()
         }
         for number, product in enumerate(PRODUCTS[workload]):
-            verdicts = {name: ask(f"check {number}") for name, ask in asks.items()}
-            right = {name: ask for name, ask in asks.items() if verdicts[name]}
-            wrong = [name for name, verdict in verdicts.items() if verdict is False]
-            yield Rates(workload, product.model, product.name, _take_turns(right, product), wrong)
+            yield _measure(workload, number, product, children)
 
 
-def _take_turns(asks: dict[str, Ask], product: Product) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in asks}
+def _contenders(lineup: Lineup) -> dict[str, str]:
+    """From each one's name to the argument of its process."""
+    arguments = {device.id: device.id for device in lineup.devices}
+    for device in lineup.devices:
+        if device.id.startswith("opencl") and clblast.library_path():
+            argument = f"{clblast.NAME}@{device.id}"
+            arguments[argument if clblast.NAME in arguments else clblast.NAME] = argument
+    return arguments | {peer: peer for peer in (*lineup.twins.values(), CPU)}
+
+
+def _measure(workload: str, number: int, product: Product, children: Mapping[str, Child]) -> Rates:
+    failures: dict[str, str] = {}
+
+    def ask(name: str, *request: object) -> Any:
+        try:
+            return children[name].ask(*request)
+        except ChildError as error:
+            failures[name] = str(error)
+            return None
+
+    verdicts = {name: ask(name, "check", number) for name in children}
+    times: dict[str, list[float]] = {name: [] for name in children if verdicts[name]}
     for _ in range(ROUNDS):
-        for name, ask in asks.items():
-            times[name] += ask(f"calls {ROUND_SECONDS}")
-    return {name: product.flops / statistics.median(found) / 1e9 for name, found in times.items()}
+        for name, found in times.items():
+            found += ask(name, "calls", ROUND_SECONDS) or []
+    gflops = {
+        name: product.flops / statistics.median(found) / 1e9
+        for name, found in times.items()
+        if name not in failures
+    }
+    wrong = [name for name, verdict in verdicts.items() if verdict is False]
+    return Rates(workload, product.model, product.name, gflops, wrong, failures)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +17,7 @@ class Workload:
     layers: Callable[[], list[nn.Module]]
     batch_shape: tuple[int, ...]
     # None for inference.
-    optimizer: Callable[[Any], torch.optim.Optimizer] | None
+    optimizer: Callable[..., torch.optim.Optimizer] | None
     classes: int = CLASSES
     # If set, a batch holds tokens below this, and not pixels.
     vocabulary: int | None = None

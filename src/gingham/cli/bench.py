@@ -1,117 +1,116 @@
 """`gingham bench`"""
 
-import platform
+import math
 import sys
-from dataclasses import asdict
+import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import gingham
-from gingham import engine
-from gingham.bench.contest import DEFAULT_WORKLOADS, WORKLOAD_NAMES, Result, Timing, run_contest
+from gingham.bench.budget import DEFAULT_RUN_SECONDS
+from gingham.bench.contest import DEFAULT_WORKLOADS, MNIST_WORKLOADS, WORKLOAD_NAMES, Course
+from gingham.bench.lineup import line_up, pick_devices
 from gingham.bench.products import PRODUCTS
-from gingham.bench.rates import Rates, measure_rates
-from gingham.choice import DeviceInfo, choose, native_twin
-from gingham.cli.common import DeviceOption, JsonOption, print_json, print_table
+from gingham.cli.common import JsonOption, output_console, print_json
+from gingham.errors import GinghamError
 
 _NAMES = (*WORKLOAD_NAMES, *PRODUCTS)
 _WORKLOAD_HELP = (
-    f"Models: {', '.join(WORKLOAD_NAMES)} (the default is the first three). "
-    f"Single products: {', '.join(PRODUCTS)}."
+    f"Models: {', '.join(WORKLOAD_NAMES)}. Single products: {', '.join(PRODUCTS)}. "
+    f"Default: {', '.join(DEFAULT_WORKLOADS)}."
 )
-_HEADINGS = (
-    *("workload", "step ms", "eager ms", "speed-up", "first step s\ncold / warm"),
-    *("peak MB\nown / eager", "fallbacks", "numbers"),
+_DEVICE_HELP = (
+    "An id from `gingham devices`, or `all` for all but the software drivers. It can be repeated. "
+    "Default: GINGHAM_DEVICE, else `all`; but for named workloads, the saved or best device."
 )
-_GPU_HEADINGS = ("each step", "launches", "Python ms", "bytes in", "bytes out", "native ms")
+_PEERS_HELP = (
+    "Add tuned eager PyTorch, torch.compile, and whichever of Keras on TensorFlow, Keras on JAX "
+    "and tinygrad are installed."
+)
+_DATA_HELP = "Also train on the MNIST files in DIR, for seconds an epoch and accuracy."
+_REPORT_HELP = "Save the result as one HTML page with charts."
+_INTERRUPTED_STATUS = 130
 
 
 def bench(
     workloads: Annotated[
         list[str] | None, typer.Argument(metavar="[WORKLOAD]...", help=_WORKLOAD_HELP)
     ] = None,
-    device: DeviceOption = None,
+    every_model: Annotated[bool, typer.Option("--all", help="Take all seven models.")] = False,
+    device: Annotated[list[str] | None, typer.Option(metavar="ID", help=_DEVICE_HELP)] = None,
+    peers: Annotated[bool, typer.Option("--peers", help=_PEERS_HELP)] = False,
+    keras: Annotated[bool, typer.Option("--keras", help="Add each device through Keras.")] = False,
+    data: Annotated[Path | None, typer.Option(metavar="DIR", help=_DATA_HELP)] = None,
+    epochs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="With --data. Default: 1.")
+    ] = None,
     as_json: JsonOption = False,
+    report: Annotated[Path | None, typer.Option(metavar="FILE.html", help=_REPORT_HELP)] = None,
 ) -> None:
-    """Time training steps or single products beside stock PyTorch, and check their numbers."""
-    names = [name.strip().lower().replace("_", "-") for name in workloads or DEFAULT_WORKLOADS]
+    """Time training steps or single products beside stock PyTorch, and check their numbers.
+
+    With no arguments it takes four small models on every device, and ends within 3 minutes.
+    """
+    is_default_run = not (workloads or every_model or device or peers or keras or data)
+    end = time.monotonic() + DEFAULT_RUN_SECONDS if is_default_run else math.inf
+
+    from gingham.bench import document, page, session, terminal
+    from gingham.report.page import require_report
+
+    names = _workload_names(workloads or [], every_model, data is not None)
+    course = _course(names, data, epochs)
+    if (peers or keras) and set(names) <= set(PRODUCTS):
+        raise typer.BadParameter("--peers and --keras need a model, such as mlp")
+    if report:
+        require_report(report)
+    lineup = line_up(pick_devices(device or [], every_by_default=not workloads), peers, keras)
+
+    outcome = session.run_session(names, lineup, course, end)
+    try:
+        if as_json:
+            print_json(document.as_document(outcome, lineup))
+            for warning in outcome.warnings:
+                print(f"gingham: warning: {warning}", file=sys.stderr)
+        else:
+            terminal.print_outcome(outcome, lineup, output_console())
+    finally:
+        # Also if the output's reader has gone; but a run with no row leaves an older page alone.
+        if report and (outcome.results or outcome.products):
+            page.write_report(report, outcome, lineup)
+            print(f"gingham: saved {report}", file=sys.stderr)
+    if outcome.interrupted:
+        raise typer.Exit(_INTERRUPTED_STATUS)
+    if session.has_failed(outcome, lineup):
+        raise typer.Exit(1)
+
+
+def _workload_names(typed: list[str], every_model: bool, has_data: bool) -> list[str]:
+    words = [word for text in typed for word in text.split(",") if word.strip()]
+    names = ["-".join(word.lower().replace("_", " ").split()) for word in words or typed]
     for name in names:
         if name not in _NAMES:
             message = f"unknown workload {name!r}; choose from {', '.join(_NAMES)}"
             raise typer.BadParameter(message, param_hint="WORKLOAD")
-    chosen = choose(device)
-    native = native_twin(chosen)
-    results: list[Result] = []
-    rates: list[Rates] = []
-    for name in dict.fromkeys(names):
-        print(f"gingham: timing {name} on {chosen.id}", file=sys.stderr)
-        if name in PRODUCTS:
-            rates += measure_rates(name, chosen.id, native)
-        else:
-            results.append(run_contest(name, chosen.id, native))
-
-    if as_json:
-        versions = {
-            "gingham": gingham.__version__,
-            "torch": engine.import_torch().__version__,
-            "python": platform.python_version(),
-        }
-        rows = {"results": list(map(asdict, results)), "products": list(map(asdict, rates))}
-        print_json({"device": asdict(chosen), "versions": versions, **rows})
-    else:
-        _print_tables(chosen, results, rates)
-    if not all(result.is_right for result in results) or any(chosen.id in r.wrong for r in rates):
-        raise typer.Exit(1)
+    names = [*WORKLOAD_NAMES, *names] if every_model else names
+    return list(dict.fromkeys(names or (MNIST_WORKLOADS if has_data else DEFAULT_WORKLOADS)))
 
 
-def _print_tables(device: DeviceInfo, results: list[Result], rates: list[Rates]) -> None:
-    title = f"{device.id} ({device.name}; {device.driver})"
-    if results:
-        print(f"{title}: median step, ± half the middle 50%")
-        print_table(_HEADINGS, map(_row, results))
-    if rows := [_gpu_row(r, r.timing) for r in results if r.timing and r.timing.python_ms]:
-        print()
-        print_table(_GPU_HEADINGS, rows)
-    if rates:
-        print("\n" * bool(results) + f"{title}: GFLOP/s; `cpu` is stock PyTorch")
-        names = list(dict.fromkeys(name for row in rates for name in (*row.gflops, *row.wrong)))
-        print_table(("model", "shape", *names), (_rates_row(row, names) for row in rates))
+def _course(names: list[str], data: Path | None, epochs: int | None) -> Course | None:
+    if data is None:
+        if epochs:
+            raise typer.BadParameter("it needs --data DIR as well", param_hint="--epochs")
+        return None
+    if set(names).isdisjoint(MNIST_WORKLOADS):
+        message = f"only {', '.join(MNIST_WORKLOADS)} train on MNIST; name one of them"
+        raise typer.BadParameter(message, param_hint="--data")
+    from gingham.bench import mnist
 
-
-def _gpu_row(result: Result, ours: Timing) -> tuple[str, ...]:
-    return (
-        result.workload,
-        f"{ours.launches:.0f}",
-        f"{ours.python_ms:.2f}",
-        f"{ours.bytes_to_device:,.0f}",
-        f"{ours.bytes_to_host:,.0f}",
-        _step(result.native) if result.native else "-",
-    )
-
-
-def _rates_row(rates: Rates, names: list[str]) -> tuple[str, ...]:
-    cells = {name: f"{rate:,.1f}" for name, rate in rates.gflops.items()}
-    cells |= dict.fromkeys(rates.wrong, "WRONG")
-    return rates.model, rates.shape, *(cells.get(name, "-") for name in names)
-
-
-def _step(timing: Timing) -> str:
-    return f"{timing.step_ms:.1f} ±{(timing.upper_quartile_ms - timing.lower_quartile_ms) / 2:.1f}"
-
-
-def _row(result: Result) -> tuple[str, ...]:
-    ours, eager = result.timing, result.eager
-    if not (ours and eager):
-        verdict = "WRONG: " + ", ".join(f"{name} {error}" for name, error in result.errors.items())
-        return result.workload, *["-"] * (len(_HEADINGS) - 2), verdict
-    return (
-        result.workload,
-        _step(ours),
-        _step(eager),
-        f"{result.speedup:.2f}x",
-        f"{ours.first_step_s:.2f} / {result.warm_first_step_s:.2f}",
-        f"{ours.peak_memory_bytes / 1e6:.0f} / {eager.peak_memory_bytes / 1e6:.0f}",
-        str(sum(ours.fallbacks.values())),
-        "right",
-    )
+    try:
+        folder = data.expanduser().absolute()
+    except RuntimeError as error:
+        raise GinghamError(f"{data} names no user's home; give --data a whole path") from error
+    # Bad files are refused now, and not after minutes of timing.
+    for part in (mnist.TRAINING, mnist.TEST):
+        mnist.load(folder, part)
+    return Course(folder, epochs or 1)

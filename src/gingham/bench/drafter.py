@@ -1,0 +1,79 @@
+"""Draws a workload's blueprint from its PyTorch model, in a process of its own."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gingham.bench.blueprint import Blueprint, Kind, Layer
+from gingham.bench.children import serve
+from gingham.bench.networks import Residual
+from gingham.bench.trainer import BATCHES, keep_signal_alive
+from gingham.bench.workloads import WORKLOADS, Workload
+
+# With the attributes that become options.
+_KINDS: dict[type, tuple[Kind, tuple[str, ...]]] = {
+    nn.Linear: ("dense", ()),
+    nn.Conv2d: ("conv", ("stride", "padding", "groups")),
+    nn.BatchNorm2d: ("batch norm", ("eps", "momentum")),
+    nn.ReLU: ("relu", ()),
+    nn.Dropout: ("dropout", ("p",)),
+    nn.MaxPool2d: ("max pool", ("kernel_size", "stride", "padding")),
+    nn.AdaptiveAvgPool2d: ("mean pool", ()),
+    nn.Flatten: ("flatten", ()),
+    Residual: ("residual", ()),
+}
+
+
+def draw(workload: Workload) -> Blueprint | None:
+    """None if it has a layer that blueprints lack."""
+    torch.manual_seed(0)
+    inputs, labels = zip(*(workload.batch() for _ in range(BATCHES)), strict=True)
+    model = workload.model()
+    if any(type(layer) not in _KINDS for layer in model.children()):
+        return None
+    if not workload.optimizer:
+        keep_signal_alive(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.eval()
+    # In a deep network, float32 gradients are too far from the truth to judge others by.
+    loss = F.cross_entropy(model.double()(inputs[0].double()), labels[0])
+    name, settings = None, {}
+    if workload.optimizer:
+        loss.backward()
+        optimizer = workload.optimizer(model.parameters())
+        name, settings = type(optimizer).__name__, optimizer.defaults
+    batches = torch.cat(inputs).numpy(), torch.cat(labels).numpy()
+    layers, threads = _layers(model.children()), torch.get_num_threads()
+    return Blueprint(layers, name, settings, workload.batch_shape, *batches, loss.item(), threads)
+
+
+def _layers(modules: Iterable[nn.Module]) -> list[Layer]:
+    layers = []
+    for module in modules:
+        kind, names = _KINDS[type(module)]
+        options = {name: getattr(module, name) for name in names}
+        # Every window is square.
+        options = {name: x[0] if isinstance(x, tuple) else x for name, x in options.items()}
+        own = list(module.parameters(recurse=False))
+        weights = [weight.detach().float().numpy() for weight in own]
+        gradients = [weight.grad.float().numpy() for weight in own if weight.grad is not None]
+        branches = [_layers(branch.children()) for branch in module.children()]
+        layers.append(Layer(kind, options, weights, gradients, branches))
+    return layers
+
+
+def _save(workload: str, request: list[str]) -> int | None:
+    """Answers with PyTorch's number of threads, or None if there is no blueprint."""
+    if blueprint := draw(WORKLOADS[workload]):
+        blueprint.save(Path(request[0]))
+        return blueprint.threads
+    return None
+
+
+if __name__ == "__main__":
+    serve(lambda workload: partial(_save, workload))
