@@ -11,7 +11,7 @@ import time
 
 import matplotlib
 import pytest
-from support import invoke, run_python
+from support import invoke, run_program, run_python
 
 pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
 
@@ -116,6 +116,11 @@ def test_a_command_outlives_the_duration(tmp_path):
         wait_for(lambda: any(float(row["seconds"]) >= 0.1 for row in rows_of(log)))
         assert watch.communicate("still here")[0] == "still here"
     assert watch.returncode == 0
+
+
+def test_a_closed_standard_error_changes_nothing():
+    done = run_program("sh", "-c", '"$@" 2>&-', "sh", *WATCH, "--", "echo", "heard")
+    assert done.stdout == "heard\n"
 
 
 def test_a_closed_pipe_ends_it_quietly():

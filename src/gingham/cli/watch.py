@@ -41,7 +41,9 @@ def _file(text: str | None, option: str) -> Path | None:
 def watch(
     command: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- COMMAND...]", help="Default: the whole machine, until Ctrl-C."),
+        typer.Argument(
+            metavar="COMMAND", help="What to run, after --. Default: watch the machine."
+        ),
     ] = None,
     csv: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write every sample there, as it is taken.")

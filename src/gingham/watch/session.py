@@ -1,6 +1,7 @@
 """One watch, from the checks of its options to its files."""
 
 import contextlib
+import io
 import math
 import platform
 import shlex
@@ -67,12 +68,17 @@ def watch(options: Options) -> int:
         return (command and command.status()) or int(not is_saved)
 
 
+class _Nowhere(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
 class _Session:
     def __init__(self, options: Options, command: Command | None, signals: deque[int]) -> None:
         self._options, self._command, self._signals = options, command, signals
         self._subject = printable(shlex.join(options.command)) or "this machine"
-        # Standard output is the command's, if there is one.
-        stream = sys.stderr if command else sys.stdout
+        # Standard output is the command's, if there is one. A stream that was closed is None.
+        stream = (sys.stderr if command else sys.stdout) or _Nowhere()
         self._screen = Screen(stream, f"gingham watch: {self._subject}")
         self._history = History(has_command=command is not None)
         self._started = datetime.now().astimezone()
