@@ -119,3 +119,27 @@ def test_threads_survive_forks(team):
         """,
         GINGHAM_THREADS=team,
     )
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="relies on where mmap puts a page")
+def test_a_kernel_loads_when_the_free_pages_lie_far_apart():
+    run_code("""
+        import ctypes, mmap, re
+        from gingham.targets.llvm.compiler import Compiler
+        from gingham.targets.llvm.processors import host_processor
+
+        compiler = Compiler(host_processor())
+        source = "define float @f(float %x) { %y = fadd float %x, 3.0 ret float %y }"
+        kept = [compiler.load(binary := compiler.compile(source), "f")]
+        reserved = mmap.mmap(-1, 64 << 30, mmap.MAP_PRIVATE, prot=0)
+        spans = re.findall(r"(\\w+)-(\\w+) ---p", open("/proc/self/maps").read())
+        start = next(int(a, 16) for a, b in spans if int(b, 16) - int(a, 16) >= 64 << 30)
+        for gigabytes in range(4, 60, 4):
+            ctypes.CDLL(None).munmap(ctypes.c_void_p(start + (gigabytes << 30)), 4096)
+        fillers = [mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)]
+        while ctypes.addressof(ctypes.c_char.from_buffer(fillers[-1])) > start + (60 << 30):
+            fillers.append(mmap.mmap(-1, 4096, mmap.MAP_PRIVATE))
+        kept += [compiler.load(binary, "f") for _ in range(3)]
+        add_three = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(kept[-1].addresses["f"])
+        assert add_three(1) == 4
+    """)

@@ -21,21 +21,26 @@ class Compiler:
     def __init__(self, processor: Processor) -> None:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-        self._processor = processor
+        # The older linker maps code and constants apart, at times too far for a 32-bit offset.
+        # Windows has only that one, and there the large model makes every address whole.
+        self._links_in_one_block = "windows" not in processor.triple
+        model = "small" if self._links_in_one_block else "large"
         # Level 1 selects the same instructions for code that is already vectorised, and sooner.
         self._machine = llvm.Target.from_triple(processor.triple).create_target_machine(
-            processor.cpu, processor.features, opt=1, reloc="pic", codemodel="small"
+            processor.cpu, processor.features, opt=1, reloc="pic", codemodel=model
         )
         self._jit: Any = None
         self._libraries = itertools.count()
-        self.identity = f"llvmlite {llvmlite.__version__} {llvm.llvm_version_info} {processor}"
+        self.identity = (
+            f"llvmlite {llvmlite.__version__} {llvm.llvm_version_info} {processor} {model}"
+        )
 
     def _module(self, source: str) -> Any:
         # A context of its own takes the module's constants and types with it when it goes.
         module = llvm.parse_assembly(source, llvm.create_context())
         # Unverified, a mistake in the source would abort the process further on.
         module.verify()
-        module.triple = self._processor.triple
+        module.triple = self._machine.triple
         module.data_layout = str(self._machine.target_data)
         # Loop IR is optimised as it is built. Its variables only have to become registers.
         passes = llvm.create_new_module_pass_manager()
@@ -52,7 +57,9 @@ class Compiler:
 
     def load(self, binary: bytes, *symbols: str) -> Loaded:
         if self._jit is None:
-            self._jit = llvm.create_lljit_compiler(suppress_errors=True)
+            self._jit = llvm.create_lljit_compiler(
+                use_jit_link=self._links_in_one_block, suppress_errors=True
+            )
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
