@@ -32,3 +32,9 @@ def test_plans_hold_for_every_size_that_passes_their_guards(device, request, nam
     for _ in range(request.config.getoption("--programs") // 20):
         x, numbers = torch.randn(2, 4, draw(2, 9), draw(2, 9)), (draw(1, 12), draw(1, 12))
         check(device, FUNCTIONS[name], x, *numbers)
+
+
+def test_grouped_convolutions_of_several_widths_may_share_a_structure(device):
+    for channels in (4, 6, 10):
+        image, weight = torch.randn(2, channels, 5, 5), torch.randn(channels, 1, 3, 3)
+        check(device, lambda x, w: torch.conv2d(x, w, groups=len(w)), image, weight)

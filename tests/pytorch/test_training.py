@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 import gingham
-from gingham.bench.contest import DEFAULT_WORKLOADS
 from gingham.bench.trainer import Trainer, compare_with_stock
 from gingham.bench.workloads import WORKLOADS
 
@@ -34,7 +33,7 @@ def work_done():
     return stats.plans, stats.compiles
 
 
-@pytest.mark.parametrize("name", DEFAULT_WORKLOADS)
+@pytest.mark.parametrize("name", ["mlp", "cnn-small", "cnn"])
 def test_reference_workloads_agree_with_stock_pytorch(device, name):
     assert compare_with_stock(WORKLOADS[name], device).is_right
     assert not gingham.stats().fallbacks
@@ -61,7 +60,7 @@ class OpByOp(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", DEFAULT_WORKLOADS)
+@pytest.mark.parametrize("name", ["mlp", "cnn-small", "cnn"])
 def test_reference_workloads_agree_op_by_op(device, name):
     trainer = Trainer(WORKLOADS[name], device, dropout=False)
     trainer.step()

@@ -45,9 +45,10 @@ class _Bordered:
 
 class _Convolution:
     def __init__(self, weight: Value, windows: list[Window], groups: int) -> None:
-        require(groups > 0 and weight.shape[0] % groups == 0, "this number of groups")
+        filters = weight.shape[0] if groups == 1 else int(weight.shape[0])
+        require(groups > 0 and filters % groups == 0, "this number of groups")
         self.weight, self.windows, self.groups = weight, windows, groups
-        self.outputs, self.inputs = weight.shape[0] // groups, weight.shape[1]
+        self.outputs, self.inputs = filters // groups, weight.shape[1]
         self.taps = tuple(window.taps for window in windows)
 
     def _sources(self, places: Sequence[Index], taps: Sequence[Index]) -> list[Index]:
