@@ -80,7 +80,8 @@ def test_a_fault_that_only_the_fused_program_has_is_found(device, finding, monke
 def test_a_disagreement_fails_the_run(tmp_path):
     path = tmp_path / "train.py"
     path.write_text(
-        "import torch\nfrom gingham.lowering.activations import sigmoid\nvars(sigmoid).update(function=lambda x: x)\n"
+        "import torch\nfrom gingham.lowering.activations import sigmoid\n"
+        "vars(sigmoid).update(function=lambda x: x)\n"
         "print(torch.rand(3).cuda().sigmoid())"
     )
     done = run_gingham("run", "--check", path, check=False)

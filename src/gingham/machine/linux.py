@@ -63,7 +63,7 @@ def _gpus(system: System) -> Iterator[Gpu]:
             memory = system.read(folder / "mem_info_vram_total")
             yield Gpu(
                 PCI_VENDORS[vendor],
-                _pci_name(system, vendor, device),
+                pci_name(system, vendor, device),
                 gfx=targets.get(int(device, 16)) if PCI_VENDORS[vendor] == "amd" else None,
                 memory_mib=int(memory) >> 20 if memory else None,
                 driver=first_group(r"^DRIVER=(.*)", system.read(folder / "uevent")) or "none",
@@ -79,7 +79,7 @@ def _gfx_targets(system: System) -> Iterator[tuple[int, str]]:
             yield int(found["device_id"]), target
 
 
-def _pci_name(system: System, vendor: str, device: str) -> str | None:
+def pci_name(system: System, vendor: str, device: str) -> str | None:
     names = system.read("/usr/share/hwdata/pci.ids") or system.read("/usr/share/misc/pci.ids")
     own = first_group(rf"^{vendor}  .*\n((?:[\t#].*\n?)*)", names) or ""
     is_arc = PCI_VENDORS[vendor] == "intel" and device.startswith(_ARC_PREFIXES)

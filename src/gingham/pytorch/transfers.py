@@ -1,9 +1,11 @@
 """Ops that make, grow and move tensors, which need more than a place on the tape."""
 
+import contextlib
 import ctypes
 import math
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +16,17 @@ from gingham.lowering.strides import packed
 from gingham.pytorch import private
 from gingham.pytorch.backend import Backend, extent, host_twin, require_index_zero
 from gingham.pytorch.core import as_storage
-from gingham.pytorch.cuts import LARGE_BYTES, cut_before_upload, end_promise, promise_memory
+from gingham.pytorch.cuts import (
+    BATCH_OPS,
+    LARGE_BYTES,
+    cut_before_upload,
+    end_promise,
+    promise_memory,
+)
 from gingham.pytorch.fallback import fall_back
 from gingham.pytorch.payload import is_ours, payload_of, set_view
 from gingham.pytorch.signatures import torch_dtype
+from gingham.runtime.costs import LONGEST_READ_SECONDS, READS
 
 aten = torch.ops.aten
 _stock_to_copy = private.composite_kernel(aten._to_copy.default)
@@ -155,8 +164,8 @@ class Transfers:
             source = torch.tensor(source, dtype=target.dtype, device="cpu")
         with engine.lock:
             if not is_ours(target):
-                engine.flush_to_read(payload_of(source), "a tensor is read")
-                target.copy_(backend.read(source))
+                with self._reading(source, "a tensor is read"):
+                    target.copy_(backend.read(source))
             elif not is_ours(source):
                 self._upload(target, source)
             elif any(x.is_neg() or x.is_conj() for x in (target, source)):
@@ -164,6 +173,16 @@ class Transfers:
             else:
                 self._record_copy(target, source)
         return target
+
+    @contextlib.contextmanager
+    def _reading(self, tensor: Tensor, cause: str) -> Iterator[None]:
+        engine, start = self._backend.engine, time.perf_counter()
+        # A longer tape is work that had to run anyway.
+        costs = engine.journal.costs if len(engine.tape) < BATCH_OPS else None
+        engine.flush_to_read(payload_of(tensor), cause)
+        yield
+        if costs:
+            costs.add(READS, min(time.perf_counter() - start, LONGEST_READ_SECONDS))
 
     def _upload(self, target: Tensor, source: Tensor) -> None:
         """The copy is made now, since the source may change or be freed before the tape runs."""
@@ -189,8 +208,7 @@ class Transfers:
 
     def item(self, tensor: Tensor) -> Any:
         engine = self._backend.engine
-        with engine.lock:
-            engine.flush_to_read(payload_of(tensor), "a number is read")
+        with engine.lock, self._reading(tensor, "a number is read"):
             numpy_type = _NUMPY_TYPES.get(tensor.dtype)
             if numpy_type is None or tensor.numel() != 1:
                 return aten._local_scalar_dense.default(self._backend.read(tensor))

@@ -9,6 +9,8 @@ from gingham.places import Place, users_line
 LEAST_SECONDS = 0.05
 LEAST_SHARE = 0.1
 MOST_LINES = 5
+# Beyond this, a read is waiting for work, and is not itself the cost.
+LONGEST_READ_SECONDS = 5e-4
 
 
 @dataclass(frozen=True)

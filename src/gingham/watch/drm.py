@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gingham.machine.linux import _pci_name
+from gingham.machine.linux import pci_name
 from gingham.machine.system import System
 from gingham.watch.drm_clients import Client, Clients, load_of, memory_of
 from gingham.watch.hwmon import celsius, read_number
@@ -101,7 +101,7 @@ def _cards(system: System) -> Iterator[_Card]:
         # NVIDIA's own driver tells nothing here, and everything through NVML.
         if driver != "nvidia":
             vendor, _, number = facts.get("PCI_ID", "").lower().partition(":")
-            model = _pci_name(system, vendor, number) if vendor in _VENDORS else None
+            model = pci_name(system, vendor, number) if vendor in _VENDORS else None
             maker, model = _VENDORS.get(vendor, ""), model or f"GPU ({driver})"
             name = model if model.startswith(maker) else f"{maker} {model}"
             yield _Card(folder, name, driver, facts.get("PCI_SLOT_NAME", ""))
