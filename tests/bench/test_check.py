@@ -1,6 +1,6 @@
 import pytest
 
-from gingham.bench.contest import WORKLOAD_NAMES
+from gingham.bench.names import WORKLOAD_NAMES
 from gingham.bench.trainer import compare_with_stock
 from gingham.bench.workloads import WORKLOADS
 from gingham.loops.builder import Builder

@@ -13,7 +13,8 @@ from support import invoke
 
 from gingham.bench import budget, children, lineup
 from gingham.bench.budget import Share
-from gingham.bench.contest import DEFAULT_WORKLOADS, WORKLOAD_NAMES, run_contest
+from gingham.bench.contest import run_contest
+from gingham.bench.names import DEFAULT_WORKLOADS, WORKLOAD_NAMES
 from gingham.bench.records import Outcome
 from gingham.bench.terminal import print_outcome
 

@@ -40,18 +40,27 @@ class Blueprint:
     # Stock PyTorch's, as the gradients are.
     loss: float
     threads: int
+    # How far stock PyTorch's own float32 gradients are from these, which are from float64.
+    rounding: float = 0
 
     def save(self, path: Path) -> None:
         path.write_bytes(pickle.dumps(self))
 
     def errors(self, loss: float, gradients: Sequence[tuple[Array, Array]]) -> dict[str, float]:
-        """`gradients` pairs each that was found with the one wanted. They count as one vector."""
+        """`gradients` pairs each that was found with the one wanted."""
         errors = {"loss": abs(loss / self.loss - 1)}
         if self.optimizer:
-            miss = sum(np.square(found - wanted).sum(dtype=float) for found, wanted in gradients)
-            size = sum(np.square(wanted).sum(dtype=float) for _, wanted in gradients)
-            errors["gradients"] = float(np.sqrt(miss / size))
+            miss = distance(gradients) - self.rounding
+            # Unlike Python's `max`, this one does not lose a NaN.
+            errors["gradients"] = float(np.maximum(miss, 0))
         return errors
+
+
+def distance(pairs: Sequence[tuple[Array, Array]]) -> float:
+    """Of what was found from what was wanted, relatively, and all as one vector."""
+    miss = sum(np.square(found - wanted).sum(dtype=float) for found, wanted in pairs)
+    size = sum(np.square(wanted).sum(dtype=float) for _, wanted in pairs)
+    return float(np.sqrt(miss / size))
 
 
 def load(path: Path) -> Blueprint:

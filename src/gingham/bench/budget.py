@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import psutil
+
 from gingham.bench.lineup import Contender
 from gingham.choice import DeviceInfo
 
@@ -36,14 +38,10 @@ def share_until(end: float, workloads_left: int) -> Share:
 
 
 def spare_memory() -> float:
-    import psutil
-
     return _MEMORY_SHARE * psutil.virtual_memory().available
 
 
 def small_processes_at_once() -> int:
-    import psutil
-
     return max(1, min(psutil.cpu_count() or 1, int(spare_memory() / SMALL_PROCESS_BYTES)))
 
 

@@ -16,6 +16,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from gingham.errors import GinghamError
 from gingham.settings import environment_with, read_settings
 
@@ -80,8 +82,6 @@ class Child:
 
     def close(self, gently: bool = True) -> None:
         """Gently, it has a moment to write its caches. Its compilers end with it."""
-        import psutil
-
         assert self._process.stdin
         if self._process.stdin.closed:
             return

@@ -6,7 +6,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import psutil
+
 from gingham.choice import DeviceInfo
+from gingham.watch import sensors
 
 # A quiet desktop keeps less than this busy: a quarter of a core, or a tenth of many.
 _BUSY_CORES, _BUSY_SHARE = 0.25, 0.1
@@ -29,8 +32,6 @@ class Load:
 
 
 def read_load() -> Load:
-    import psutil
-
     machine, me, ours = psutil.cpu_times(), psutil.Process(), 0.0
     for process in (me, *me.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
@@ -53,8 +54,6 @@ def busy_warning(before: Load, after: Load) -> str | None:
 
 
 def temperature_of(gpu: DeviceInfo | None) -> float | None:
-    from gingham.watch import sensors
-
     return sensors.temperature("gpu", gpu.name) if gpu else sensors.temperature("cpu")
 
 

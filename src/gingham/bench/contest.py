@@ -12,11 +12,9 @@ from gingham.bench import budget, conditions
 from gingham.bench.children import Child, ChildError
 from gingham.bench.entrant import Entrant
 from gingham.bench.lineup import EAGER, Lineup
+from gingham.bench.names import DEFAULT_WORKLOADS, MNIST_WORKLOADS
 from gingham.bench.records import Outcome
 
-MNIST_WORKLOADS = ("mlp", "cnn-small", "cnn")
-DEFAULT_WORKLOADS = (*MNIST_WORKLOADS, "mobilenet")
-WORKLOAD_NAMES = (*MNIST_WORKLOADS, "vgg16", "resnet18", "mobilenet", "bert")
 ROUNDS = 8
 ROUND_SECONDS = 0.5
 # When time is short.

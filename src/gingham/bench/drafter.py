@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gingham.bench.blueprint import Blueprint, Kind, Layer
+from gingham.bench.blueprint import Array, Blueprint, Kind, Layer, distance
 from gingham.bench.children import serve
 from gingham.bench.networks import Residual
 from gingham.bench.trainer import BATCHES, keep_signal_alive
@@ -40,16 +40,30 @@ def draw(workload: Workload) -> Blueprint | None:
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
             layer.eval()
-    # In a deep network, float32 gradients are too far from the truth to judge others by.
-    loss = F.cross_entropy(model.double()(inputs[0].double()), labels[0])
-    name, settings = None, {}
+    rough = _differentiate(workload, model, inputs[0], labels[0])[1]
+    loss, exact = _differentiate(workload, model.double(), inputs[0].double(), labels[0])
+    optimizer = workload.optimizer and workload.optimizer(model.parameters())
+    return Blueprint(
+        layers=_layers(model.children()),
+        optimizer=type(optimizer).__name__ if optimizer else None,
+        settings=optimizer.defaults if optimizer else {},
+        batch_shape=workload.batch_shape,
+        inputs=torch.cat(inputs).numpy(),
+        labels=torch.cat(labels).numpy(),
+        loss=loss,
+        threads=torch.get_num_threads(),
+        rounding=distance(list(zip(rough, exact, strict=True))) if optimizer else 0,
+    )
+
+
+def _differentiate(
+    workload: Workload, model: nn.Module, inputs: torch.Tensor, labels: torch.Tensor
+) -> tuple[float, list[Array]]:
+    model.zero_grad()
+    loss = F.cross_entropy(model(inputs), labels)
     if workload.optimizer:
         loss.backward()
-        optimizer = workload.optimizer(model.parameters())
-        name, settings = type(optimizer).__name__, optimizer.defaults
-    batches = torch.cat(inputs).numpy(), torch.cat(labels).numpy()
-    layers, threads = _layers(model.children()), torch.get_num_threads()
-    return Blueprint(layers, name, settings, workload.batch_shape, *batches, loss.item(), threads)
+    return loss.item(), [p.grad.numpy().copy() for p in model.parameters() if p.grad is not None]
 
 
 def _layers(modules: Iterable[nn.Module]) -> list[Layer]:

@@ -29,7 +29,7 @@ def run_session(
                 run_contest(name, lineup, outcome, reporter(number), share, course)
     except KeyboardInterrupt:
         outcome.interrupted = True
-        outcome.notes.append("the run was interrupted; these are the rows that had finished")
+        outcome.notes.append("the run was interrupted; only the rows that had finished are kept")
     return outcome
 
 

@@ -8,9 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gingham.bench.budget import DEFAULT_RUN_SECONDS
-from gingham.bench.contest import DEFAULT_WORKLOADS, MNIST_WORKLOADS, WORKLOAD_NAMES, Course
-from gingham.bench.lineup import line_up, pick_devices
+from gingham.bench.names import DEFAULT_WORKLOADS, MNIST_WORKLOADS, WORKLOAD_NAMES
 from gingham.bench.products import PRODUCTS
 from gingham.cli.common import JsonOption, output_console, print_json
 from gingham.errors import GinghamError
@@ -52,14 +50,17 @@ def bench(
 
     With no arguments it takes four small models on every device, and ends within 3 minutes.
     """
-    is_default_run = not (workloads or every_model or device or peers or keras or data)
-    end = time.monotonic() + DEFAULT_RUN_SECONDS if is_default_run else math.inf
-
-    from gingham.bench import document, page, session, terminal
+    from gingham.bench import budget, document, page, session, terminal
+    from gingham.bench.contest import Course
+    from gingham.bench.lineup import line_up, pick_devices
     from gingham.report.page import require_report
 
+    is_default_run = not (workloads or every_model or device or peers or keras or data)
+    end = time.monotonic() + budget.DEFAULT_RUN_SECONDS if is_default_run else math.inf
     names = _workload_names(workloads or [], every_model, data is not None)
-    course = _course(names, data, epochs)
+    if epochs and data is None:
+        raise typer.BadParameter("it needs --data DIR as well", param_hint="--epochs")
+    course = None if data is None else Course(_mnist_folder(data, names), epochs or 1)
     if (peers or keras) and set(names) <= set(PRODUCTS):
         raise typer.BadParameter("--peers and --keras need a model, such as mlp")
     if report:
@@ -96,11 +97,7 @@ def _workload_names(typed: list[str], every_model: bool, has_data: bool) -> list
     return list(dict.fromkeys(names or (MNIST_WORKLOADS if has_data else DEFAULT_WORKLOADS)))
 
 
-def _course(names: list[str], data: Path | None, epochs: int | None) -> Course | None:
-    if data is None:
-        if epochs:
-            raise typer.BadParameter("it needs --data DIR as well", param_hint="--epochs")
-        return None
+def _mnist_folder(data: Path, names: list[str]) -> Path:
     if set(names).isdisjoint(MNIST_WORKLOADS):
         message = f"only {', '.join(MNIST_WORKLOADS)} train on MNIST; name one of them"
         raise typer.BadParameter(message, param_hint="--data")
@@ -113,4 +110,4 @@ def _course(names: list[str], data: Path | None, epochs: int | None) -> Course |
     # Bad files are refused now, and not after minutes of timing.
     for part in (mnist.TRAINING, mnist.TEST):
         mnist.load(folder, part)
-    return Course(folder, epochs or 1)
+    return folder
