@@ -1,5 +1,7 @@
 """Whether two results of one computation differ by more than rounding can explain."""
 
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,8 @@ _UPDATE_ROUNDING = 1e-6
 _JITTER = 8e-6
 # How many times further than jittered inputs move it a result may be.
 SPREAD_FACTOR = 4
+# Temporaries of this many elements stay in the cache, and cost no page faults.
+_PIECE = 1 << 15
 
 
 class Difference(NamedTuple):
@@ -26,38 +30,45 @@ def distance(found: Tensor, wanted: Tensor) -> Tensor:
     """Zero where both are the same NaN or infinity, and infinite where only one is."""
     wide = found.dtype if found.dtype is torch.float32 else torch.float64
     gap = (found.to(wide) - wanted.to(wide)).abs_()
-    if found.is_floating_point() and not gap.isfinite().all():
+    if not found.is_floating_point():
+        # Float64 cannot tell all large integers apart.
+        return gap.clamp_(min=(found != wanted).to(wide))
+    if not gap.sum().isfinite():
         is_same = (found == wanted) | (found.isnan() & wanted.isnan())
         gap = gap.nan_to_num_(torch.inf, torch.inf).masked_fill_(is_same, 0)
-    # Float64 cannot tell all large integers apart.
-    return gap if found.is_floating_point() else gap.clamp_(min=(found != wanted).to(wide))
+    return gap
 
 
-def norm_of(gap: Tensor) -> float:
-    return float(torch.linalg.vector_norm(gap, dtype=torch.float64))
+def _pieces(*rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(row.split(_PIECE) for row in rows), strict=True)
 
 
-def _largest_finite(values: Tensor) -> float:
-    return float(values.abs().nan_to_num_(0, 0).max())
+def spread(found: Tensor, wanted: Tensor, beyond: float = torch.inf) -> float:
+    """The length of the difference. An infinite element of it counts as `beyond`."""
+    gaps = (distance(*pair).nan_to_num_(0, beyond) for pair in _pieces(found, wanted))
+    return math.hypot(*(float(torch.linalg.vector_norm(x, dtype=torch.float64)) for x in gaps))
+
+
+def _largest_finite(pieces: Iterable[Tensor]) -> float:
+    return max(float(values.double().abs().nan_to_num_(0, 0).max()) for values in pieces)
 
 
 def difference(found: Tensor, wanted: Tensor, before: Tensor | None) -> Difference | None:
     """None if they agree. An update in place is measured against the change that it makes."""
     if torch.equal(found, wanted):
         return None
-    gap = distance(found, wanted)
-    largest = float(gap.max())
-    if not wanted.is_floating_point():
-        return Difference(largest, float(wanted.double().abs().max()), norm_of(gap))
-    scale = _largest_finite(wanted)
-    allowed = _HALF_TOLERANCES.get(wanted.dtype, TOLERANCE) * scale
-    if before is not None and wanted.dtype not in _HALF_TOLERANCES:
-        change = _largest_finite(wanted - before)
-        allowed = min(allowed, TOLERANCE * change + _UPDATE_ROUNDING * scale)
-    # A GPU may flush numbers below the normal range to zero.
-    if largest <= max(allowed, torch.finfo(wanted.dtype).tiny):
-        return None
-    return Difference(largest, scale, norm_of(gap))
+    largest = max(float(distance(*pair).max()) for pair in _pieces(found, wanted))
+    scale = _largest_finite(wanted.split(_PIECE))
+    if wanted.is_floating_point():
+        allowed = _HALF_TOLERANCES.get(wanted.dtype, TOLERANCE) * scale
+        rounding = _UPDATE_ROUNDING * scale
+        if before is not None and wanted.dtype not in _HALF_TOLERANCES and largest > rounding:
+            change = _largest_finite(new - old for new, old in _pieces(wanted, before))
+            allowed = min(allowed, TOLERANCE * change + rounding)
+        # A GPU may flush numbers below the normal range to zero.
+        if largest <= max(allowed, torch.finfo(wanted.dtype).tiny):
+            return None
+    return Difference(largest, scale, spread(found, wanted))
 
 
 class Jitter:
@@ -74,7 +85,10 @@ class Jitter:
         if not values.is_floating_point():
             return values
         size = self._sign * max(_JITTER, 2 * torch.finfo(values.dtype).eps)
-        noise = torch.rand(values.shape, generator=self._generator, device="cpu")
-        moved = (values * noise.sub_(0.5).mul_(2 * size).add_(1)).to(values.dtype)
-        # Whole numbers are counts, labels and masks, which nothing has rounded.
-        return torch.where(values == values.round(), values, moved)
+        moved = torch.empty_like(values)
+        for piece, target in _pieces(values, moved):
+            noise = torch.rand(piece.shape, generator=self._generator, device="cpu")
+            # Whole numbers are counts, labels and masks, which nothing has rounded.
+            noise.sub_(0.5).mul_(2 * size).masked_fill_(piece == piece.round(), 0)
+            target.copy_(piece * noise.add_(1))
+        return moved

@@ -48,8 +48,8 @@ class _Doubt:
     is_fused: bool = False
 
     def is_explained_by(self, jittered: Tensor) -> bool:
-        spread = agreement.distance(jittered, self.wanted).nan_to_num_(0, 0)
-        return self.difference.norm <= agreement.SPREAD_FACTOR * agreement.norm_of(spread)
+        spread = agreement.spread(jittered, self.wanted, beyond=0)
+        return self.difference.norm <= agreement.SPREAD_FACTOR * spread
 
 
 class _Tape(list[Entry]):
