@@ -17,8 +17,8 @@ from gingham.choice import DeviceInfo
 class Turns:
     seconds: list[list[float]] = field(default_factory=list)
     degrees: list[float] = field(default_factory=list)
-    clock_seconds: float = 0
-    cpu_seconds: float = 0
+    # How many cores each kept busy.
+    loads: list[float] = field(default_factory=list)
 
 
 class Entrant:
@@ -89,8 +89,7 @@ class Entrant:
     def take_turn(self, seconds: float) -> None:
         if turn := self._ask("turn", seconds):
             self.turns.seconds.append(turn["steps"])
-            self.turns.clock_seconds += turn["clock_seconds"]
-            self.turns.cpu_seconds += turn["cpu_seconds"]
+            self.turns.loads.append(turn["cpu_seconds"] / turn["clock_seconds"])
             if (degrees := temperature_of(self._gpu)) is not None:
                 self.turns.degrees.append(degrees)
 
@@ -100,7 +99,8 @@ class Entrant:
         totals["peak_memory_bytes"] = max(totals["peak_memory_bytes"], self.peak_memory)
         times = [seconds * 1e3 for turn in self.turns.seconds for seconds in turn]
         lower, median, upper = statistics.quantiles(times, n=4, method="inclusive")
-        totals["cpu_percent"] = 100 * self.turns.cpu_seconds / self.turns.clock_seconds
+        # The median, so that one stall outside the steps does not pass for an idle processor.
+        totals["cpu_percent"] = 100 * statistics.median(self.turns.loads)
         totals["temperature_c"] = max(self.turns.degrees, default=None)
         return Timing(median, lower, upper, len(times), self._first_steps[0], **totals)
 

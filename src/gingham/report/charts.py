@@ -52,7 +52,8 @@ def bar_chart(title: str, unit: str, bars: Sequence[Bar]) -> Html:
         for place, bar in enumerate(bars):
             axes.barh(place, bar.value, color=_ACCENT if bar.stands_out else _MUTED)
             low, high = bar.spread or (bar.value, bar.value)
-            axes.plot((low, high), (place, place), color=_INK, linewidth=1)
+            if bar.spread:
+                axes.plot((low, high), (place, place), color=_INK, linewidth=1)
             axes.annotate(
                 bar.caption, (high, place), (4, 0), textcoords="offset points", va="center"
             )
