@@ -54,6 +54,26 @@ def test_matmul_of_other_types(tuned, dtype):
     check(tuned, torch.bmm, left, right)
 
 
+@pytest.mark.parametrize(
+    ("batch", "channels", "filters", "size", "layout"),
+    [
+        (3, 70, 83, (30, 27), torch.contiguous_format),
+        (5, 128, 144, (8, 4), torch.channels_last),
+        (40, 130, 128, (2, 2), torch.contiguous_format),
+    ],
+)
+def test_winograd_in_all_three_passes(tuned, batch, channels, filters, size, layout, capfd):
+    image = torch.randn(batch, channels, *size).to(memory_format=layout)
+    weight = torch.randn(filters, channels, 3, 3).to(memory_format=layout) / channels
+    check(
+        tuned,
+        lambda x, w, b: F.conv2d(x, w, b, padding=1).tanh(),
+        image,
+        weight,
+        weight[:, 0, 0, 0].clone(),
+    )
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_convolution_passes(tuned, seed):
     rng = random.Random(seed)

@@ -203,9 +203,10 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
     done: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        waiting = [arg for arg in stack[-1].args if arg not in done]
-        if waiting:
-            stack += waiting[::-1]
+        for arg in stack[-1].args:
+            if arg not in done:
+                stack.append(arg)
+                break
         else:
             done[stack.pop()] = None
     return list(done)
@@ -215,7 +216,7 @@ def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """Pass every node through `change`, arguments first."""
     results: dict[Expr, Expr] = {}
     for old in walk([root]):
-        args = tuple(results[arg] for arg in old.args)
+        args = tuple(map(results.__getitem__, old.args))
         results[old] = change(old if args == old.args else node(old.op, old.dtype, args, old.attr))
     return results[root]
 

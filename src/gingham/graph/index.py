@@ -7,6 +7,7 @@ guard, which later sizes must pass to reuse the plan.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -17,6 +18,8 @@ from typing import Protocol, TypeAlias
 SMALLEST_SYMBOL = 2
 
 _serials = itertools.count()
+# A model's layers repeat, and each pass asks again what the last one did.
+_remembered = functools.lru_cache(maxsize=1 << 14)
 
 
 def unique_name(prefix: str) -> str:
@@ -46,7 +49,7 @@ class Atom:
 
     @property
     def index(self) -> Poly:
-        return Poly((((self,), 1),))
+        return _alone(self)
 
     def rebuild(self, operands: tuple[Index, ...]) -> Index:
         return self.index
@@ -142,16 +145,10 @@ class Poly:
         )
 
     def __add__(self, other: Index) -> Index:
-        return self if other == 0 else from_terms(self.terms + terms_of(other))
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Index) -> Index:
-        if other == 1:
-            return self
-        return from_terms(
-            (tuple(sorted(left + right, key=_atom_key)), a * b)
-            for left, a in self.terms
-            for right, b in terms_of(other)
-        )
+        return self if other == 1 else _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -203,6 +200,11 @@ Shape: TypeAlias = tuple[Index, ...]
 _atom_key = operator.attrgetter("key")
 
 
+@_remembered
+def _alone(atom: Atom) -> Poly:
+    return Poly((((atom,), 1),))
+
+
 def terms_of(index: Index) -> tuple[Term, ...]:
     if isinstance(index, Poly):
         return index.terms
@@ -229,6 +231,20 @@ def from_terms(terms: Iterable[Term]) -> Index:
     return Poly(tuple(kept))
 
 
+@_remembered
+def _sum(left: Poly, right: Index) -> Index:
+    return from_terms(left.terms + terms_of(right))
+
+
+@_remembered
+def _product(first: Poly, second: Index) -> Index:
+    return from_terms(
+        (tuple(sorted(left + right, key=_atom_key)), a * b)
+        for left, a in first.terms
+        for right, b in terms_of(second)
+    )
+
+
 def product(factors: Iterable[Index]) -> Index:
     result: Index = 1
     for factor in factors:
@@ -237,6 +253,11 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def dot(indices: Iterable[Index], strides: Iterable[Index]) -> Index:
+    return _dot(tuple(indices), tuple(strides))
+
+
+@_remembered
+def _dot(indices: Shape, strides: Shape) -> Index:
     pairs = zip(indices, strides, strict=True)
     return from_terms(term for index, stride in pairs for term in terms_of(index * stride))
 
@@ -271,9 +292,16 @@ def substitute(index: Index, mapping: Mapping[Axis, Index]) -> Index:
         return index
     if isinstance(atom := sole_atom(index), Axis):
         return mapping[atom]
+    return _substituted(index, tuple([(a, mapping[a]) for a in index.axes if a in mapping]))
+
+
+@_remembered
+def _substituted(index: Poly, pairs: tuple[tuple[Axis, Index], ...]) -> Index:
+    mapping = dict(pairs)
     return transform(index, lambda a: mapping.get(a, a.index) if isinstance(a, Axis) else a.index)
 
 
+@_remembered
 def sole_atom(index: Index) -> Atom | None:
     match terms_of(index):
         case [((atom,), 1)]:
@@ -317,6 +345,7 @@ def same_shape(left: Shape, right: Shape) -> bool:
     return len(left) == len(right) and all(map(same, left, right))
 
 
+@_remembered
 def stride_along(index: Index, axis: Axis) -> Index | None:
     """The step of `index` for each step of `axis`, or None if that is not constant."""
     steps = []
@@ -330,15 +359,18 @@ def stride_along(index: Index, axis: Axis) -> Index | None:
     return step if is_size(step) else None
 
 
+@_remembered
 def is_size(index: Index) -> bool:
     """Whether the value is fixed for a whole launch."""
     return not any(isinstance(atom, Axis | Lookup) for atom in atoms_of(index))
 
 
+@_remembered
 def is_affine(index: Index) -> bool:
     return all(is_size(atom.index) for atom in atoms_of(index) if atom.operands)
 
 
+@_remembered
 def bounds(index: Index) -> tuple[Index, Index] | None:
     """The least and greatest value, as sizes, or None if they are unknown."""
     low: Index = 0
@@ -369,6 +401,7 @@ def _atom_bounds(atom: Atom) -> tuple[Index, Index] | None:
     return function(left[0], right[0]), function(left[1], right[1])
 
 
+@_remembered
 def is_nonnegative(index: Index) -> bool:
     """True only if it holds for every value of every axis and symbol."""
     if isinstance(index, int):
@@ -441,6 +474,7 @@ def _inner_factors(index: Index, divisor: Index) -> Iterator[int]:
         yield from sorted(common - {1, divisor}, reverse=True)
 
 
+@_remembered
 def _divide(index: Index, divisor: Index) -> tuple[Index, Index]:
     """Floor quotient and remainder. Reshapes make these, and a leftover one blocks vector loads."""
     quotient, rest = _split_multiples(index, divisor)
@@ -459,6 +493,7 @@ def _divide(index: Index, divisor: Index) -> tuple[Index, Index]:
     return quotient + Call("div", rest, divisor).index, remainder
 
 
+@_remembered
 def recombine(index: Index) -> Index:
     """`x // n * n + x % n -> x`, at any depth: what a reshape of dense memory leaves behind."""
 

@@ -38,11 +38,32 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Stencil:
+    """The roles of a contraction's axes in `result[place] = sum(image[place + tap] * weight[tap])`.
+
+    The contraction gives the result, or with `is_gradient` the weight from the other two.
+    """
+
+    # Which factor the image is.
+    image: int
+    is_gradient: bool
+    batch: tuple[Axis, ...]
+    places: tuple[Axis, Axis]
+    taps: tuple[Axis, Axis]
+    # The image's channels, and the result's.
+    channel: Axis
+    filter: Axis
+    # Winograd's method takes squares of the result of this size.
+    tile: int
+
+
+@dataclass(frozen=True)
 class Reduction:
     op: str
     axes: tuple[Axis, ...]
     body: Expr
     is_contraction: bool
+    stencil: Stencil | None = None
 
     @property
     def total(self) -> Expr:
@@ -164,6 +185,8 @@ def split_divided_axes(kernel: Kernel) -> Kernel:
 
 def merge_dense_axes(kernel: Kernel) -> Kernel:
     """Make one loop of two neighbours that every index walks as one."""
+    if kernel.reduction and kernel.reduction.stencil:
+        return kernel
     indices = kernel.indices()
 
     def walk_as_one(outer: Axis, inner: Axis) -> bool:

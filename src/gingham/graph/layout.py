@@ -22,8 +22,9 @@ from gingham.graph.expr import Expr
 from gingham.graph.index import Atom, Axis, Index, Shape
 from gingham.graph.kernel import Kernel, Store, axes_in, points
 from gingham.graph.limits import Limits
-from gingham.graph.orientation import orient
+from gingham.graph.orientation import address_of, orient
 from gingham.graph.placement import Array
+from gingham.graph.stencils import find_stencil
 
 # A reader overrules the layout of a temporary if it does this many times the work of its writer.
 OVERRULE_RATIO = 2
@@ -51,7 +52,9 @@ def _order_and_spread(kernel: Kernel, limits: Limits, insist: bool) -> Kernel:
 
 def _follow_loops(array: Array, indices: Shape, kernel: Kernel) -> None:
     loops = kernel.all_axes
-    if kernel.reduction:
+    if kernel.reduction and (s := kernel.reduction.stencil):
+        loops = (*s.batch, s.places[0], s.taps[0], s.places[1], s.taps[1], s.filter, s.channel)
+    elif kernel.reduction:
         # Reduced axes lie just outside the innermost loop.
         loops = kernel.axes[:-1] + kernel.reduction.axes + kernel.axes[-1:]
 
@@ -81,6 +84,9 @@ def _order_loops(kernel: Kernel, known: list[tuple[Array, Index]], limits: Limit
         reduced = tuple(outermost_first(kernel.reduction.axes, known))
         kernel = replace(kernel, reduction=replace(kernel.reduction, axes=reduced))
     if kernel.reduction and kernel.reduction.is_contraction:
+        addresses = list(map(address_of, kernel.reduction.body.args))
+        if stencil := find_stencil(kernel, addresses, limits):
+            return replace(kernel, reduction=replace(kernel.reduction, stencil=stencil))
         if oriented := orient(replace(kernel, axes=tuple(axes)), limits):
             return oriented
         kernel = replace(kernel, reduction=replace(kernel.reduction, is_contraction=False))

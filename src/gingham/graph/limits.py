@@ -35,6 +35,10 @@ class Limits:
     has_float64: bool = True
     # Whether the host reads and writes the device's memory in place.
     shares_host_memory: bool = True
+    # A 3x3 convolution with this many channels on each side may take Winograd's method.
+    winograd_channels: int = 128
+    # Whether that writes its transformed arrays to memory, and does not keep them in a cache.
+    stores_transforms: bool = True
 
     def pages(self, array: Stored) -> int:
         return max(-(-ix.hint(array.numel) * array.dtype.size // self.page_bytes), 1)

@@ -41,7 +41,7 @@ def orient(kernel: Kernel, limits: Limits) -> Kernel | None:
     return None if has_batch and cost > untiled else best
 
 
-def _address(load: Expr) -> Index:
+def address_of(load: Expr) -> Index:
     array, indices = load.attr
     return ix.recombine(ix.dot(indices, array.strides or ix.dense_strides(array.shape)))
 
@@ -49,7 +49,7 @@ def _address(load: Expr) -> Index:
 def _is_shared(axis: Axis, kernel: Kernel) -> bool:
     """Whether both factors have it, one contiguously: a plain reduction then vectorises well."""
     assert kernel.reduction
-    strides = [ix.stride_along(_address(load), axis) for load in kernel.reduction.body.args]
+    strides = [ix.stride_along(address_of(load), axis) for load in kernel.reduction.body.args]
     return 1 in strides and 0 not in strides
 
 
@@ -58,7 +58,7 @@ def _options(kernel: Kernel) -> Iterator[Kernel]:
     assert reduction
     pinned = known_addresses(kernel.writes())
     for broadcast, packed in (reduction.body.args, reduction.body.args[::-1]):
-        streamed, copied = _address(broadcast), _address(packed)
+        streamed, copied = address_of(broadcast), address_of(packed)
         if ix.axes_of(copied).issuperset(kernel.axes) or not ix.is_affine(streamed):
             continue
         oriented = replace(kernel, reduction=replace(reduction, body=broadcast * packed))
@@ -79,7 +79,7 @@ def _options(kernel: Kernel) -> Iterator[Kernel]:
 def _cost(kernel: Kernel, limits: Limits) -> float:
     reduction, column = kernel.reduction, kernel.axes[-1]
     assert reduction
-    streamed, copied = map(_address, reduction.body.args)
+    streamed, copied = map(address_of, reduction.body.args)
     epilogue = known_addresses(kernel.epilogue_accesses())
     outputs, depth = ix.hint(points(kernel.axes)), ix.hint(points(reduction.axes))
     rows = ix.hint(points(axis for axis in kernel.axes if axis not in ix.axes_of(copied)))

@@ -223,6 +223,22 @@ class Builder:
             block //= 2
         return result
 
+    def interleave(self, rows: Sequence[Reg]) -> list[Reg]:
+        """The first lane of each row, then the second of each, and so on, as vectors again."""
+        count, width, result = len(rows), rows[0].lanes, []
+        for first in range(0, count * width, width):
+            sources = [divmod(first + lane, count)[::-1] for lane in range(width)]
+            vector = rows[sources[0][0]]
+            picks = [lane for _, lane in sources]
+            for row in list(dict.fromkeys(row for row, _ in sources))[1:]:
+                mask = [
+                    width + lane if own == row else pick
+                    for (own, lane), pick in zip(sources, picks, strict=True)
+                ]
+                vector, picks = self.shuffle(vector, rows[row], mask), list(range(width))
+            result.append(vector)
+        return result
+
     # Memory
 
     def buffer(self, buffer: Buffer) -> Memory:

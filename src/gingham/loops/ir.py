@@ -134,7 +134,7 @@ class SizeArgument:
 Argument: TypeAlias = Buffer | ScalarArgument | SizeArgument
 
 
-@dataclass
+@dataclass(eq=False)
 class Function:
     body: list[Statement] = field(default_factory=list)
     buffers: list[Memory] = field(default_factory=list)

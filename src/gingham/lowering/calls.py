@@ -103,7 +103,10 @@ class Call:
         scalar_count: int,
         sizes: Sequence[int],
         limits: Limits,
+        text: str,
     ) -> None:
+        """`text` tells it from every other call, in any process."""
+        self.text = text
         require(all(view.end <= view.capacity for view in operands), "a view past its storage")
         self.scalar_count = scalar_count
         self.views = list(operands)

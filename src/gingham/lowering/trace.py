@@ -29,6 +29,11 @@ class Trace(NamedTuple):
     def numbers(self) -> list[int]:
         return [number for call in self.calls for number in call.numbers]
 
+    @property
+    def descriptions(self) -> list[str]:
+        slots = ((n, self.has_contents[n], self.is_wanted[n]) for n in self.slots)
+        return [f"{c.text} {list(itertools.islice(slots, len(c.views)))}" for c in self.calls]
+
     def graph(self, numbers: Sequence[Index]) -> Graph:
         """Lower every call, with `numbers` in place of the trace's own."""
         graph = Graph()

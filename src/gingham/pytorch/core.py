@@ -16,7 +16,6 @@ from gingham.pytorch.signatures import Signature, torch_dtype
 from gingham.pytorch.tape import Entry, after_failure, trace_of
 from gingham.runtime.disk_cache import DiskCache
 from gingham.runtime.journal import Detail, Journal
-from gingham.runtime.kernels import KernelCache
 from gingham.runtime.pool import Allocation, Pool
 from gingham.runtime.program import CheckFailedError, Verdict
 from gingham.runtime.programs import ProgramCache
@@ -43,9 +42,8 @@ class Engine:
         self.journal = Journal(settings.debug)
         self.pool = Pool(driver, torch.OutOfMemoryError)
         disk = DiskCache(settings.cache_dir)
-        kernels = KernelCache(driver, disk, self.journal)
         tuner = Tuner(driver, disk, self.journal, settings.tuning_seconds)
-        self._programs = ProgramCache(driver, kernels, tuner, self.journal, settings.fusion)
+        self._programs = ProgramCache(driver, disk, tuner, self.journal, settings.fusion)
         self._queued: _Queued | None = None
         self.generator = torch.default_generator.clone_state().manual_seed(torch.initial_seed())
         # By description: the signature, or why the op has none.

@@ -195,7 +195,8 @@ def make_signature(description: tuple[Any, ...], limits: Limits) -> Signature:
 
     each = _each_element(arguments) if op.over_lists else [arguments]
     steps = [Step(op.lowering, one, op.in_place) for one in each]
-    call = Call(steps, reader.views, len(reader.formats), reader.sizes, limits)
+    text = f"{op.name} {description[1:]}"
+    call = Call(steps, reader.views, len(reader.formats), reader.sizes, limits, text)
     results = [n if n is None else _result(call.views[n]) for s in call.steps for n in s.results]
     dtypes = [torch_dtype(view.dtype) for view in reader.views]
     return Signature(op, call, description, dtypes, results, "".join(reader.formats))

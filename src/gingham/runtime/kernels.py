@@ -1,8 +1,12 @@
 """Finds each kernel's binary: in memory, on disk, or by compiling it."""
 
+import contextlib
 import hashlib
+import os
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gingham.errors import GinghamError
@@ -15,31 +19,48 @@ from gingham.targets.driver import Driver
 
 MAX_KERNELS = 4096
 
+# By key: a launch, and its source.
+_Batch = dict[str, tuple[Launch, str]]
+
 
 class KernelCache:
     def __init__(self, driver: Driver, disk: DiskCache, journal: Journal) -> None:
         self._driver, self._disk, self._journal = driver, disk, journal
         self._loaded: Recent[str, Any] = Recent(MAX_KERNELS)
+        self._keys: weakref.WeakKeyDictionary[Function, str] = weakref.WeakKeyDictionary()
 
     def compiled(self, launches: Sequence[Launch]) -> list[CompiledLaunch]:
-        keys, kernels = [], {}
-        missing: dict[str, tuple[Launch, str]] = {}
+        kernels = {}
+        missing: _Batch = {}
         for launch in launches:
-            source = self._driver.source(launch.function)
-            # The source may leave out the size of local memory, which a loaded kernel carries.
-            key = self._key(f"{launch.function.local_bytes}\n{source}")
-            keys.append(key)
-            if key not in kernels:
-                kernels[key] = self._loaded.get(key) or self._from_disk(key, launch, source)
-                if kernels[key] is None:
+            key = self._keys.get(launch.function)
+            if key in kernels:
+                continue
+            if not (key and (kernel := self._loaded.get(key))):
+                source = self._driver.source(launch.function)
+                # The source may leave out the size of local memory, which a loaded kernel carries.
+                key = self._key(f"{launch.function.local_bytes}\n{source}")
+                self._keys[launch.function] = key
+                if key in kernels:
+                    continue
+                kernel = self._loaded.get(key) or self._from_disk(key, launch, source)
+                if kernel is None:
                     missing[key] = launch, source
+            kernels[key] = kernel
         is_batch = self._driver.builds_together and missing
-        for batch in [missing] if is_batch else ({key: new} for key, new in missing.items()):
-            kernels |= self._build(batch)
+        batches = [missing] if is_batch else [{key: new} for key, new in missing.items()]
+        for batch, binary in zip(batches, self._binaries(batches), strict=True):
+            kernels |= self._keep(batch, binary)
+        keys = [self._keys[launch.function] for launch in launches]
         return [
-            CompiledLaunch(x.label, kernels[key], x.arguments, x.written, x.tasks, x.flops)
+            CompiledLaunch(x.label, kernels[key], x.arguments, x.written, x.tasks, x.flops, key)
             for key, x in zip(keys, launches, strict=True)
         ]
+
+    def find(self, key: str, local_bytes: int) -> Any:
+        """A host's kernel that was compiled before, or None."""
+        function = Function(local_bytes=local_bytes)
+        return self._loaded.get(key) or self._load(key, self._disk.read(key), 0, function)
 
     def _key(self, text: str) -> str:
         return hashlib.sha256(f"{self._driver.identity}\n{text}".encode()).hexdigest()
@@ -62,13 +83,23 @@ class KernelCache:
             binary = self._disk.read(shared)
         return self._load(key, binary, int(number), launch.function)
 
-    def _build(self, batch: dict[str, tuple[Launch, str]]) -> dict[str, Any]:
+    def _binaries(self, batches: list[_Batch]) -> Iterable[bytes]:
+        if self._driver.is_host and len(batches) > 1:
+            # No thread can be started while Python exits.
+            with contextlib.suppress(RuntimeError), ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(self._compile, batches))
+        return map(self._compile, batches)
+
+    def _compile(self, batch: _Batch) -> bytes:
         start = time.perf_counter()
         binary = self._driver.compile([source for _, source in batch.values()])
-        self._journal.compiles += len(batch)
         elapsed = (time.perf_counter() - start) * 1e3
         titles = ", ".join(_title(key, launch) for key, (launch, _) in batch.items())
         self._journal.tell(Detail.EVENTS, f"compile {titles} in {elapsed:.0f} ms: not in the cache")
+        return binary
+
+    def _keep(self, batch: _Batch, binary: bytes) -> dict[str, Any]:
+        self._journal.compiles += len(batch)
         if self._driver.builds_together:
             self._disk.write(shared := self._key(" ".join(batch)), binary)
         kernels = {}

@@ -22,6 +22,8 @@ class CompiledLaunch:
     written: tuple[Buffer, ...]
     tasks: Index
     flops: Index
+    # The kernel's, in the caches.
+    key: str
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The program cache. In the steady state a trace is looked up here, and nothing else happens."""
 
+import contextlib
+import gc
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,17 +12,21 @@ from gingham.graph.index import Index
 from gingham.graph.passes import fuse_graph
 from gingham.graph.values import Graph
 from gingham.runtime.costs import PLANS
+from gingham.runtime.disk_cache import DiskCache
 from gingham.runtime.journal import Detail, Journal
 from gingham.runtime.kernels import KernelCache
 from gingham.runtime.program import Plan, Program
 from gingham.runtime.recent import Recent
 from gingham.runtime.sizes import SizePattern
+from gingham.runtime.stored_plans import StoredPlans
 from gingham.schedule.trial import Judge
 from gingham.targets.driver import Driver, UnfitKernelError
 
 MAX_PROGRAMS = 256
 MAX_STRUCTURES = 256
 MAX_PLANS_PER_STRUCTURE = 16
+# A step of fewer ops is planned in a few tenths of a second.
+LEAST_STORED_OPS = 128
 
 
 class Source(Protocol):
@@ -34,6 +40,10 @@ class Source(Protocol):
     @property
     def numbers(self) -> list[int]: ...
 
+    @property
+    def descriptions(self) -> list[str]:
+        """One for each op, and the same in every process."""
+
     def graph(self, numbers: Sequence[Index]) -> Graph: ...
 
 
@@ -44,11 +54,25 @@ class _Variant:
     plan: Plan
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes millions of objects, and each full collection would walk all of PyTorch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class ProgramCache:
     def __init__(
-        self, driver: Driver, kernels: KernelCache, judge: Judge, journal: Journal, fusion: bool
+        self, driver: Driver, disk: DiskCache, judge: Judge, journal: Journal, fusion: bool
     ) -> None:
-        self._driver, self._kernels, self._journal, self._fusion = driver, kernels, journal, fusion
+        self._driver, self._journal, self._fusion = driver, journal, fusion
+        self._kernels = KernelCache(driver, disk, journal)
+        self._stored = StoredPlans(disk, self._kernels)
         self._judge = judge
         self._programs: Recent[Hashable, Program] = Recent(MAX_PROGRAMS)
         self._families: Recent[Hashable, deque[_Variant]] = Recent(MAX_STRUCTURES)
@@ -71,13 +95,25 @@ class ProgramCache:
             f"sizes changed; {pattern.symbol_count} are now arguments" if variants else "new ops"
         )
         self._journal.tell(Detail.EVENTS, f"plan: {cause}")
-        variants.append(_Variant(numbers, pattern, self._plan(source.graph(pattern.numbers))))
+        with _collector_paused():
+            variants.append(_Variant(numbers, pattern, self._stored_or_new(source, pattern)))
+        self._journal.plans += 1
         self._families.put(key, variants)
         if self._journal.costs:
             self._journal.costs.add(PLANS, time.perf_counter() - start)
         sizes = pattern.match(numbers)
         assert sizes is not None
         return Program(variants[-1].plan, sizes, self._driver)
+
+    def _stored_or_new(self, source: Source, pattern: SizePattern) -> Plan:
+        driver, ops = self._driver, source.descriptions
+        is_plain = driver.is_host and not (pattern.symbol_count or self._journal.shows(Detail.IR))
+        if not is_plain or len(ops) < LEAST_STORED_OPS:
+            return self._plan(source.graph(pattern.numbers))
+        key = self._stored.key(f"{driver.identity} {driver.tuning()} {self._fusion} {ops}")
+        if (plan := self._stored.read(key)) is None:
+            self._stored.write(key, plan := self._plan(source.graph(pattern.numbers)))
+        return plan
 
     def _plan(self, graph: Graph) -> Plan:
         fused = fuse_graph(graph, self._driver.limits, self._fusion)
@@ -92,5 +128,4 @@ class ProgramCache:
                 self._journal.tell(Detail.EVENTS, f"schedule again: {error}")
                 error.avoid()
                 continue
-            self._journal.plans += 1
             return Plan(compiled, fused.outputs, fused.checks, status)

@@ -75,6 +75,10 @@ class Driver(Protocol):
     def builds_together(self) -> bool:
         """Whether `compile` takes several sources. If not, it is given one at a time."""
 
+    @property
+    def is_host(self) -> bool:
+        """Whether `compile` may be called on several threads, and `load` needs no function body."""
+
     def tuning(self) -> Hashable:
         """The settings in force that a schedule depends on."""
 

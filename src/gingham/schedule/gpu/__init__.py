@@ -17,12 +17,14 @@ from gingham.schedule.gpu.pointwise import schedule_pointwise
 from gingham.schedule.gpu.reduction import choose_teams, schedule_reduction, schedule_rows
 from gingham.schedule.gpu.rows import Rows
 from gingham.schedule.gpu.scatter import is_scatter, schedule_scatter
+from gingham.schedule.gpu.winograd import with_winograd
 from gingham.schedule.trial import Judge
 
 
 def schedule(fused: Fused, machine: Machine, judge: Judge) -> tuple[list[Launch], Buffer | None]:
     """The launches, and the status that a failed check sets."""
-    prepared = [narrowed(kernel.rewritten(expand)) for kernel in fused.kernels]
+    direct = [part for kernel in fused.kernels for part in with_winograd(kernel)]
+    prepared = [narrowed(kernel.rewritten(expand)) for kernel in direct]
     kernels, status = gated(prepared, fused.checks)
     last_use = {
         b: n for n, kernel in enumerate(kernels) for b, _ in kernel.reads() + kernel.writes()

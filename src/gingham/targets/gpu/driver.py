@@ -46,6 +46,8 @@ class DeviceMemory:
 class GPUDriver(ABC):
     """Many drivers promise more memory than there is, so this one keeps its own count."""
 
+    is_host = False
+
     def __init__(self, machine: Machine, capacity: int) -> None:
         self.machine, self.capacity, self.limits = machine, capacity, machine.limits
         self._process = os.getpid()

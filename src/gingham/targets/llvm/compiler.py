@@ -1,11 +1,14 @@
 """LLVM IR to machine code, and machine code into this process."""
 
+import ctypes
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import llvmlite
 from llvmlite import binding as llvm
+from llvmlite.binding import ffi
 
 from gingham.targets.llvm.processors import Processor
 
@@ -17,6 +20,18 @@ class Loaded:
     owners: tuple[Any, Any]
 
 
+def _emit(machine: Any, module: Any) -> bytes:
+    """llvmlite holds one lock over every call, which a module with its own context does not need."""
+    unlocked = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    with ffi.OutputString() as error:
+        if not (unlocked and (buffer := unlocked(machine, module, 1, error))):
+            return bytes(machine.emit_object(module))
+    start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+    binary = ctypes.string_at(start, size)
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return binary
+
+
 class Compiler:
     def __init__(self, processor: Processor) -> None:
         llvm.initialize_all_targets()
@@ -26,34 +41,48 @@ class Compiler:
         self._links_in_one_block = "windows" not in processor.triple
         model = "small" if self._links_in_one_block else "large"
         # Level 1 selects the same instructions for code that is already vectorised, and sooner.
-        self._machine = llvm.Target.from_triple(processor.triple).create_target_machine(
-            processor.cpu, processor.features, opt=1, reloc="pic", codemodel=model
+        self._new_machine = functools.partial(
+            llvm.Target.from_triple(processor.triple).create_target_machine,
+            *(processor.cpu, processor.features),
+            opt=1,
+            reloc="pic",
+            codemodel=model,
         )
+        # A target machine serves one thread at a time.
+        self._idle_machines: list[Any] = []
         self._jit: Any = None
         self._libraries = itertools.count()
         self.identity = (
             f"llvmlite {llvmlite.__version__} {llvm.llvm_version_info} {processor} {model}"
         )
 
-    def _module(self, source: str) -> Any:
+    def _module(self, source: str, machine: Any) -> Any:
         # A context of its own takes the module's constants and types with it when it goes.
         module = llvm.parse_assembly(source, llvm.create_context())
         # Unverified, a mistake in the source would abort the process further on.
         module.verify()
-        module.triple = self._machine.triple
-        module.data_layout = str(self._machine.target_data)
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
         # Loop IR is optimised as it is built. Its variables only have to become registers.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         options = llvm.create_pipeline_tuning_options(speed_level=0)
-        passes.run(module, llvm.create_pass_builder(self._machine, options))
+        passes.run(module, llvm.create_pass_builder(machine, options))
         return module
 
     def compile(self, source: str) -> bytes:
-        return bytes(self._machine.emit_object(self._module(source)))
+        """Any thread may call it."""
+        try:
+            machine = self._idle_machines.pop()
+        except IndexError:
+            machine = self._new_machine()
+        binary = _emit(machine, self._module(source, machine))
+        self._idle_machines.append(machine)
+        return binary
 
     def assembly(self, source: str) -> str:
-        return str(self._machine.emit_assembly(self._module(source)))
+        machine = self._new_machine()
+        return str(machine.emit_assembly(self._module(source, machine)))
 
     def load(self, binary: bytes, *symbols: str) -> Loaded:
         if self._jit is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from gingham.loops.ir import Function, Launch, ScalarArgument
 from gingham.schedule import cpu
 from gingham.schedule.cpu.machine import Machine
 from gingham.schedule.trial import Judge
+from gingham.schedule.twins import Twins
 from gingham.settings import Settings
 from gingham.targets.driver import Address, BoundLaunch, Bytes
 from gingham.targets.llvm import memory
@@ -45,6 +47,7 @@ class NativeKernel:
 
 class LLVMDriver:
     builds_together = False
+    is_host = True
 
     def __init__(self, settings: Settings, thread_count: Callable[[], int]) -> None:
         processor = host_processor(settings.instruction_set)
@@ -55,7 +58,14 @@ class LLVMDriver:
         loaded = self._compiler.load(walker, WALKER_NAME, OPENMP_WALKER_NAME)
         self.team = make_team(loaded, settings.portable_threads)
         self._local = memory.allocate(0)
-        self.limits = Limits(self._instructions.vector_bytes // 4, MAX_BUFFERS, memory.ALIGNMENT)
+        self.limits = Limits(
+            self._instructions.vector_bytes // 4,
+            MAX_BUFFERS,
+            memory.ALIGNMENT,
+            winograd_channels=16,
+            stores_transforms=False,
+        )
+        self._twins: dict[Machine, Twins] = {}
         self.identity = self._compiler.identity
 
     def tuning(self) -> int:
@@ -66,7 +76,9 @@ class LLVMDriver:
 
     def schedule(self, fused: Fused, judge: Judge) -> tuple[list[Launch], Buffer | None]:
         machine = self.machine()
-        return [each for kernel in fused.kernels for each in cpu.schedule(kernel, machine)], None
+        if machine not in self._twins:
+            self._twins = {machine: Twins(functools.partial(cpu.schedule, machine=machine))}
+        return [each for k in fused.kernels for each in self._twins[machine].launches(k)], None
 
     def source(self, function: Function) -> str:
         return print_function(function)
