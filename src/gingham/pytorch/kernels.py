@@ -15,8 +15,10 @@ from gingham.pytorch.collectives import register_collectives
 from gingham.pytorch.composites import COMPOSITES, linear_or_its_parts
 from gingham.pytorch.counting import counting_kernels
 from gingham.pytorch.fallback import fall_back
+from gingham.pytorch.own_ops import NAMESPACE
 from gingham.pytorch.payload import is_ours
 from gingham.pytorch.recorder import recorder
+from gingham.pytorch.recurrent import RECURRENT_OPS, recurrent_kernels
 from gingham.pytorch.signatures import Op
 from gingham.pytorch.transfers import Transfers
 
@@ -57,7 +59,7 @@ def register_kernels(backend: Backend) -> list[torch.library.Library]:
         aten.impl(overload, kernel, f"Autocast{private.DISPATCH_KEY}")
     for name, kernel in kernels.items():
         aten.impl(name, kernel, private.DISPATCH_KEY)
-    for name, kernel in COMPOSITES.items():
+    for name, kernel in (COMPOSITES | recurrent_kernels()).items():
         for key in (private.DISPATCH_KEY, f"Autograd{private.DISPATCH_KEY}"):
             aten.impl(name, kernel, key)
     autograd_key = f"Autograd{private.DISPATCH_KEY}"
@@ -66,12 +68,27 @@ def register_kernels(backend: Backend) -> list[torch.library.Library]:
     with warnings.catch_warnings(action="ignore"):
         # `DataLoader(pin_memory=True)` needs an allocator that Python cannot supply.
         aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
-    return [aten, every, *register_collectives()]
+    return [aten, every, _register_own_ops(backend), *register_collectives()]
+
+
+def _register_own_ops(backend: Backend) -> torch.library.Library:
+    library = torch.library.Library(NAMESPACE, "DEF")
+    for own in RECURRENT_OPS:
+        own.define(library)
+    for lowering in LOWERINGS:
+        for name in filter(_is_own, lowering.names):
+            op = Op(private.find_op(name), lowering, over_lists=False)
+            library.impl(name, recorder(backend, op), private.DISPATCH_KEY)
+    return library
+
+
+def _is_own(name: str) -> bool:
+    return name.startswith(f"{NAMESPACE}::")
 
 
 def _lowered_ops() -> Iterator[tuple[str, Op]]:
     for lowering in LOWERINGS:
-        names = [(name, lowering.over_lists) for name in lowering.names]
+        names = [(name, lowering.over_lists) for name in lowering.names if not _is_own(name)]
         if lowering.foreach:
             names += [(f"_foreach_{lowering.foreach}{end}", True) for end in _FOREACH_OVERLOADS]
         for name, over_lists in names:

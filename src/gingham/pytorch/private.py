@@ -27,6 +27,7 @@ all_op_names = _C._dispatch_get_all_op_names
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 _is_dispatched = _C._dispatch_has_kernel
 takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors
+is_batched = _C._functorch.is_legacy_batchedtensor
 set_conj = _C._set_conj
 set_neg = _C._set_neg
 
@@ -34,9 +35,14 @@ _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 
 
 def find_op(name: str) -> Any:
-    """The ATen overload called `op` or `op.overload`, or None: they drift between versions."""
+    """The ATen overload called `op` or `op.overload`, or None: they drift between versions.
+
+    Another library's is called `library::op`.
+    """
+    library, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+    ops = getattr(torch.ops, library or "aten")
+    return getattr(getattr(ops, packet, None), overload or "default", None)
 
 
 def overloads_of(name: str) -> list[Any]:
