@@ -74,6 +74,12 @@ def test_winograd_in_all_three_passes(tuned, batch, channels, filters, size, lay
     )
 
 
+@pytest.mark.parametrize(("size", "stride", "padding"), [((9, 6), 2, 1), ((8, 7), (2, 1), 0)])
+def test_a_strided_gradient_phase_by_phase(device, size, stride, padding):
+    image, weight = torch.randn(2, 32, *size), torch.randn(35, 32, 3, 3)
+    check(device, lambda x, w: F.conv2d(x, w, None, stride, padding), image, weight)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_convolution_passes(tuned, seed):
     rng = random.Random(seed)

@@ -5,6 +5,9 @@ Inside, channels are split by group: images are (batch, group, channel, *space),
 that the contraction's inner loop tests nothing.
 """
 
+import itertools
+import math
+import operator
 from collections.abc import Sequence
 
 from gingham.graph import expr as ex
@@ -16,6 +19,10 @@ from gingham.lowering import operands as op
 from gingham.lowering.registry import lowering, require
 from gingham.lowering.strides import channels_last_if
 from gingham.lowering.windows import Window, make_windows, or_else
+
+# From this many channels, a strided input gradient is worth a launch for each of so many phases.
+WIDE_CHANNELS = 32
+MOST_PHASES = 4
 
 
 class _Bordered:
@@ -90,6 +97,11 @@ class _Convolution:
         """
         phased = [_Phases(window, size) for window, size in zip(self.windows, sizes, strict=True)]
         rank = len(phased)
+        if self._has_uneven_phases():
+            # The last block may end past the image.
+            reach = [_Phases(w, ix.ceil_div(n, w.stride) * w.stride).reach for w, n in zip(self.windows, sizes, strict=True)]
+            bordered = _Bordered(grad, [p.before for p in phased], tuple(reach))
+            return self._phase_by_phase(bordered, grad.shape[0], sizes), bordered.interior()
         bordered = _Bordered(grad, [p.before for p in phased], tuple(p.reach for p in phased))
         weight = self._weight_by_phase(phased)
 
@@ -113,6 +125,46 @@ class _Convolution:
 
         shape = (grad.shape[0], self.groups * self.inputs, *sizes)
         return compute(shape, pixel), bordered.interior()
+
+    def _has_uneven_phases(self) -> bool:
+        """Three taps at stride 2 leave one phase a single tap, and padding it wastes a quarter."""
+        is_wide = min(ix.hint(self.inputs), ix.hint(self.outputs)) >= WIDE_CHANNELS
+        is_plain = all(w.dilation == 1 and w.stride <= w.taps for w in self.windows)
+        is_uneven = any(w.taps % w.stride and w.taps < 2 * w.stride for w in self.windows)
+        few = math.prod(w.stride for w in self.windows) <= MOST_PHASES
+        return is_wide and is_plain and is_uneven and few and self.groups == 1
+
+    def _phase_by_phase(
+        self, bordered: _Bordered, batch: Index, sizes: Shape
+    ) -> Value:
+        """A contraction for each residue of the pixel, over just the taps that meet it."""
+        strides = [window.stride for window in self.windows]
+        blocks = [ix.ceil_div(size, stride) for size, stride in zip(sizes, strides, strict=True)]
+
+        def phase(residues: tuple[int, ...]) -> Value:
+            shifts = [divmod(r + w.padding, w.stride) for r, w in zip(residues, self.windows, strict=True)]
+            counts = [len(range(first, w.taps, w.stride)) for (_, first), w in zip(shifts, self.windows, strict=True)]
+
+            def factors(position: Shape, step: Shape) -> tuple[Expr, Expr]:
+                (n, *block, channel), (out, *back) = position, step
+                places = [b + whole - t for b, (whole, _), t in zip(block, shifts, back, strict=True)]
+                taps = [t * s + first for t, s, (_, first) in zip(back, strides, shifts, strict=True)]
+                return bordered[(n, out, *places)], self.weight[(out, channel, *taps)]
+
+            return contract((batch, *blocks, self.inputs), (self.outputs, *counts), factors)
+
+        phases = {key: phase(key) for key in itertools.product(*map(range, strides))}
+
+        def pixel(position: Shape) -> Expr:
+            n, channel, *place = position
+            at = (n, *map(operator.floordiv, place, strides), channel)
+            number = ex.from_index(ix.dot(map(operator.mod, place, strides), ix.dense_strides(tuple(strides))))
+            chosen, *others = (value[at] for value in phases.values())
+            for count, other in enumerate(others, 1):
+                chosen = ex.select(number.eq(count), other, chosen)
+            return chosen
+
+        return compute((batch, self.inputs, *sizes), pixel)
 
     def _weight_by_phase(self, phased: "list[_Phases]") -> Value:
         """As (filter, *taps of a phase, *phases, channel), with zeros for absent taps."""

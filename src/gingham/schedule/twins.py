@@ -16,7 +16,7 @@ def _form(kernel: Kernel) -> tuple[Hashable, list[Argument]]:
     own: dict[Argument, int] = {}
 
     def buffer(item: Buffer) -> Hashable:
-        return own.setdefault(item, len(own)), item.dtype, item.numel
+        return own.setdefault(item, len(own)), item.dtype, item.numel, item.slot is None
 
     numbers: dict[ex.Expr, int] = {}
     nodes: list[Hashable] = []

@@ -1,9 +1,12 @@
 """The CPU family: threads take tasks, and every inner loop uses explicit vectors."""
 
+from collections.abc import Iterable
+
 from gingham.graph.kernel import Kernel
 from gingham.loops.functions import expand
 from gingham.loops.ir import Launch
 from gingham.schedule.cpu.contraction import schedule_contraction
+from gingham.schedule.cpu.depthwise import unrolled, with_adjacent_operands
 from gingham.schedule.cpu.machine import Machine
 from gingham.schedule.cpu.pointwise import schedule_pointwise
 from gingham.schedule.cpu.reduction import schedule_reduction
@@ -11,12 +14,24 @@ from gingham.schedule.cpu.winograd import schedule_winograd
 
 
 def schedule(kernel: Kernel, machine: Machine) -> list[Launch]:
-    kernel = kernel.rewritten(expand)
-    if kernel.reduction is None:
-        return [schedule_pointwise(kernel, machine)]
-    if kernel.reduction.stencil:
-        work = schedule_winograd(kernel, machine)
-        return [x for w in work for x in ([w] if isinstance(w, Launch) else schedule(w, machine))]
-    template = schedule_contraction if kernel.reduction.is_contraction else schedule_reduction
-    launch, rest = template(kernel, machine)
-    return [launch, *schedule(rest, machine)] if rest else [launch]
+    return _launches([kernel.rewritten(expand)], machine)
+
+
+def _launches(work: Iterable[Launch | Kernel | None], machine: Machine) -> list[Launch]:
+    """A template may leave kernels to do before and after its own launch."""
+    launches = []
+    for item in filter(None, work):
+        if isinstance(item, Launch):
+            launches.append(item)
+        elif item.reduction is None:
+            launches.append(schedule_pointwise(item, machine))
+        elif item.reduction.stencil:
+            launches += _launches(schedule_winograd(item, machine), machine)
+        elif item.reduction.is_contraction:
+            launches += _launches(schedule_contraction(item, machine), machine)
+        else:
+            *copies, item = with_adjacent_operands(item)
+            item = unrolled(item)
+            rest = schedule_reduction(item, machine) if item.reduction else [item]
+            launches += _launches([*copies, *rest], machine)
+    return launches

@@ -35,6 +35,9 @@ ROWS_PER_PACKING = 256
 STEPS_PER_PART = 1024
 # An inner axis shorter than this is not worth a loop of its own, contiguous or not.
 SHORTEST_INNER = 7
+# A weight is shared out by its steps from this size, if each thread gets so many.
+LEAST_OWNED_ELEMENTS = 1 << 17
+LEAST_OWNED_STEPS = 128
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,15 @@ def choose_tiling(
     inner = _inner_axis(reduction.axes, broadcast_address)
     capacity = PACKED_BYTES // dtype.size
     is_one_block = isinstance(steps, int) and steps * min(width, FEWEST_PANELS * panel) <= capacity
-    is_one_block = is_one_block and depth <= MOST_STEPS
+    is_tall = height >= ROWS_PER_PACKING * machine.threads
+    by_owner = not is_tall and batches == 1 and _is_owned_by_steps(reduction, machine)
+    is_one_block = is_one_block and depth <= MOST_STEPS and not by_owner
     step = ix.stride_along(broadcast_address, inner) or 0
     is_far = abs(ix.hint(step)) * dtype.size >= FAR_STEP_BYTES
     block_steps = CONTIGUOUS_STEPS if step == 1 else COPIED_STEPS if is_far else STRIDED_STEPS
+    if by_owner:
+        share = -(-depth // machine.threads)
+        block_steps = round_up(even_share(share, block_steps), lanes)
     block_steps = depth if is_one_block else block_steps
     segments = Segments(reduction.axes, inner, block_steps, lanes)
     count = ix.hint(segments.count)
@@ -96,9 +104,9 @@ def choose_tiling(
         return -(-wanted // (ix.hint(batches) * blocks * -(-count // part_segments)))
 
     # Cut first where it repeats no packing. A thread packs a sole block once for all its rows.
-    is_tall = height >= ROWS_PER_PACKING * machine.threads
     if not is_one_block:
         least = max(-(-STEPS_PER_PART // segments.length), -(-count // shortfall()))
+        least = -(-count // machine.threads) if by_owner else least
         part_segments = min(count, round_up(least, block_segments))
         wanted = min(wanted, 2 * machine.threads)
     if not is_tall:
@@ -123,6 +131,20 @@ def choose_tiling(
         is_one_block=is_one_block,
         packs_strips=is_far and block_columns >= PANELS_PER_STRIP * panel,
     )
+
+
+def _is_owned_by_steps(reduction: Reduction, machine: Machine) -> bool:
+    """Whether the packed factor is a weight whose steps are the rows that threads update.
+
+    A thread that writes what another has cached must first take it from there. Where the two share
+    no level 3 cache, that doubles the time of an update.
+    """
+    weight, (address,) = reduction.body.args[1].attr
+    step = ix.stride_along(address, reduction.axes[0])
+    is_whole = len(reduction.axes) == 1 and step and step * reduction.axes[0].extent == weight.numel
+    is_large = ix.hint(weight.numel) >= LEAST_OWNED_ELEMENTS
+    is_deep = ix.hint(reduction.axes[0].extent) >= LEAST_OWNED_STEPS * machine.threads
+    return bool(weight.slot is not None and is_whole and is_large and is_deep and machine.threads > 1)
 
 
 def _typical(size: Index) -> int:

@@ -24,13 +24,13 @@ from gingham.schedule.spans import Span, block_span, even_share, sweep
 from gingham.schedule.transforms import transposed
 
 # The (rows, columns, steps) of a block. Each of its three arrays takes 36 floats for an element,
-# and together they should about fill a level 2 cache of 1 MiB.
-MANY_TILES_BLOCK = (24, 64, 64)
-FEW_TILES_BLOCK = (66, 64, 32)
-GRADIENT_BLOCK = (64, 64, 32)
+# which about fills a level 2 cache of 1 MiB. Smaller blocks would repeat more transforms.
+MANY_TILES_BLOCK = (12, 128, 64)
+FEW_TILES_BLOCK = (64, 64, 32)
+GRADIENT_BLOCK = (128, 64, 32)
 # Up to this many tiles, a task transforms the weights that it needs, and none are stored.
-FEW_TILES = 132
-MOST_TILE_ROWS = 6
+FEW_TILES = 64
+MOST_TILE_ROWS = 12
 
 
 def schedule_winograd(kernel: Kernel, machine: Machine) -> list[Launch | Kernel]:
@@ -47,9 +47,11 @@ def _blocks(
     rows, columns, steps = map(ix.hint, sizes)
     lanes, side = machine.lanes(float32), stencil.tile + TAPS - 1
     vectors = min(machine.tile_vectors, -(-columns // lanes))
-    height = min(machine.accumulators // vectors, 2 * MOST_TILE_ROWS)
+    height = min(machine.accumulators // vectors, MOST_TILE_ROWS)
     rows = even_share(rows, most[0], lanes if stencil.is_gradient else 1)
-    height = even_share(rows, height)
+    # Each step also loads a row of the panel, which a lower tile pays for more often.
+    heights = range(-(-2 * height // 3), height + 1)
+    height = min(heights, key=lambda n: round_up(rows, n) * (1 + 0.5 / n))
     return Blocks(
         side,
         lanes,

@@ -15,6 +15,8 @@ from gingham.schedule.transforms import Matrix, along_line
 
 # Keeps the planes of a tile's points out of each other's cache sets.
 PLANE_GAP = 16
+# A cache line, in floats.
+LINE = 16
 
 
 @dataclass(frozen=True)
@@ -95,14 +97,17 @@ class Products:
         left_start, right_start, corner = starts
         cells = [(row, lane * lanes) for row in range(blocks.tile_rows) for lane in range(vectors)]
         totals = {cell: builder.variable(builder.const(0, float32, lanes)) for cell in cells}
+        if is_later is not None:
+            for row, lane in cells[:: LINE // lanes]:
+                builder.prefetch(self._totals, builder.add(corner, row * blocks.columns + lane))
         for step in builder.loop(0, steps):
             above = builder.add(right_start, builder.mul(step, blocks.panel))
             beside = builder.add(left_start, builder.mul(step, self._step_stride))
             loaded = [
                 builder.load(right, builder.add(above, n * lanes), lanes) for n in range(vectors)
             ]
-            if right.position is not None:
-                for n in range(0, vectors * lanes, 16):
+            if right.position is not None :
+                for n in range(0, vectors * lanes, LINE):
                     builder.prefetch(right, builder.add(above, blocks.steps * blocks.panel + n))
             for row in range(blocks.tile_rows):
                 element = builder.load(self._left, builder.add(beside, row * self._row_stride))
