@@ -134,6 +134,13 @@ def batch_norm_alone(x: Value, weight: Value | None, bias: Value | None, *settin
     return batch_norm(x, weight, bias, None, None, *settings)
 
 
+@lowering("", strides=batch_norm.strides)
+def frozen_batch_norm(*arguments: Any) -> Value:
+    """`batch_norm` outside training. It has no name, so that autograd still sees its parts."""
+    result: Value = batch_norm(*arguments[:-1]).results[0]
+    return result
+
+
 @lowering("_batch_norm_with_update", strides=batch_norm.strides)
 def batch_norm_with_update(*arguments: Any) -> Outcome:
     outcome: Outcome = batch_norm(*arguments[:5], True, *arguments[5:])

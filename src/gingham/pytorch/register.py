@@ -14,6 +14,7 @@ from gingham.pytorch.libraries import adapt_libraries
 from gingham.pytorch.module import DeviceModule
 from gingham.pytorch.payload import DEVICE_NAME, Storages
 from gingham.pytorch.sharing import send_by_value
+from gingham.pytorch.shortcuts import register_shortcuts
 from gingham.pytorch.training import Guard, watch_training
 from gingham.runtime.gauges import Gauge
 
@@ -32,7 +33,7 @@ def register(
     backend = Backend(engine, Storages())
     # The module outlives a reload of this package, and so keeps what must stay alive.
     vars(module).update(
-        backend=backend, device_id=device_id, _guard=guard, _libraries=register_kernels(backend)
+        backend=backend, device_id=device_id, _guard=guard, _libraries=[*register_kernels(backend), register_shortcuts(backend)]
     )
     watch_training(backend, guard)
     patches.patch_storages(backend)
