@@ -221,6 +221,10 @@ def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
     return results[root]
 
 
+def replaced(root: Expr, swaps: Mapping[Expr, Expr]) -> Expr:
+    return rewrite(root, lambda expr: swaps.get(expr, expr))
+
+
 def rewrite_indices(root: Expr, change: Callable[[Index], Index]) -> Expr:
     def changed(expr: Expr) -> Expr:
         if expr.op == "load":

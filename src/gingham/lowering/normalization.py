@@ -9,7 +9,7 @@ from gingham.graph import index as ix
 from gingham.graph.dtypes import float32, uint8
 from gingham.graph.expr import Expr
 from gingham.graph.index import Index, Shape
-from gingham.graph.values import Value
+from gingham.graph.values import Value, compute
 from gingham.lowering import operands as op
 from gingham.lowering.operands import apply, mean_dims, reduce_dims
 from gingham.lowering.reductions import squared_deviations
@@ -222,10 +222,13 @@ def layer_norm_backward(
 
 
 class _Groups:
-    """Shapes a group norm's tensors as (batch, group, channel, pixel)."""
+    """Every pass over the pixels is by channel, so its loops are those of the layers around it.
+
+    Only the small sums for each channel are then added up by group.
+    """
 
     def __init__(self, x: Value, batch: Index, channels: Index, pixels: Index, count: int) -> None:
-        require(count > 0 and not channels % count and channels * pixels != 0, "these groups")
+        require(count > 0 and ix.same(channels % count, 0) and channels * pixels != 0, "these groups")
         require(
             x.rank > 1
             and ix.same_shape(
@@ -233,22 +236,32 @@ class _Groups:
             ),
             "these sizes",
         )
-        self.shape, self._channels = (batch, count, channels // count, pixels), channels
+        self.shape, self._width = (batch, count), int(channels) // count
+        self._pixel_dims, self._ones = range(2, x.rank), (1,) * (x.rank - 2)
+        self._size = ex.from_index(self._width * pixels, x.dtype)
 
-    def parameter(self, vector: Value | None) -> Value | None:
-        require(not vector or ix.same_shape(vector.shape, (self._channels,)), "this parameter")
-        return vector and op.reshape(vector, (*self.shape[1:3], 1))
+    def pixel_sums(self, x: Value) -> Value:
+        return reduce_dims("add", x, self._pixel_dims)
+
+    def mean(self, sums: Value) -> Value:
+        total = reduce_dims("add", op.reshape(sums, (*self.shape, self._width)), [2], False)
+        return apply(lambda t: t / self._size, total)
+
+    def by_channel(self, statistic: Value) -> Value:
+        """Adding zero gets it stored. A bare view would put its division into every reader."""
+        shape = (self.shape[0], self.shape[1] * self._width, *self._ones)
+        return compute(shape, lambda at: statistic[at[0], at[1] // self._width] + 0)
 
 
 @lowering("native_group_norm", strides=channels_last_if(0))
 @_mixed(1)
 def group_norm(x: Value, weight: Value | None, bias: Value | None, *sizes_and_eps: Any) -> Outcome:
-    op.require_floats(x, weight, bias)
     *sizes, eps = sizes_and_eps
-    groups = _Groups(x, *sizes)
-    parameters = groups.parameter(weight), groups.parameter(bias)
-    y, *statistics = _standardized(op.reshape(x, groups.shape), (2, 3), *parameters, eps)
-    return Outcome([op.reshape(y, x.shape), *(op.reshape(v, groups.shape[:2]) for v in statistics)])
+    groups, parameters = _Groups(x, *sizes), _per_channel(x, weight, bias)
+    mean = groups.mean(groups.pixel_sums(x))
+    center = groups.by_channel(mean)
+    inverse = _inverse_deviation(groups.mean(groups.pixel_sums(squared_deviations(x, center))), eps)
+    return Outcome([_normalized(x, center, groups.by_channel(inverse), *parameters), mean, inverse])
 
 
 @lowering("native_group_norm_backward", strides=channels_last_if(1))
@@ -258,17 +271,23 @@ def group_norm_backward(
 ) -> Outcome:
     op.require_floats(grad, x, mean, inverse, weight)
     *sizes, wanted = sizes_and_wanted
-    groups = _Groups(x, *sizes)
+    groups, (scale,) = _Groups(x, *sizes), _per_channel(x, weight)
     require(ix.same_shape(grad.shape, x.shape), "a gradient of this shape")
-    require(
-        all(ix.same_shape(v.shape, groups.shape[:2]) for v in (mean, inverse)), "these statistics"
-    )
-    statistics = [op.reshape(v, (*v.shape, 1, 1)) for v in (mean, inverse)]
-    grouped = op.reshape(grad, groups.shape), op.reshape(x, groups.shape)
-    first, *vectors = _standardized_backward(
-        *grouped, (2, 3), statistics, groups.parameter(weight), (0, 3)
-    )
-    return Outcome(op.only(wanted, [op.reshape(first, x.shape), *map(op.flattened, vectors)]))
+    require(all(ix.same_shape(v.shape, groups.shape) for v in (mean, inverse)), "these statistics")
+    center, spread = groups.by_channel(mean), groups.by_channel(inverse)
+    total = groups.pixel_sums(grad)
+    moment = groups.pixel_sums(apply(lambda g, e, m: g * (e - m), grad, x, center))
+    moment = apply(Expr.__mul__, moment, spread)
+
+    def scaled(value: Value) -> Value:
+        return apply(Expr.__mul__, value, scale) if scale else value
+
+    offset = groups.by_channel(apply(Expr.__mul__, groups.mean(scaled(total)), inverse))
+    slope = groups.by_channel(apply(lambda s, r: s * r * r, groups.mean(scaled(moment)), inverse))
+    terms = grad, scaled(spread), offset, x, center, slope
+    first = apply(lambda g, gain, a, e, m, b: g * gain - a - (e - m) * b, *terms)
+    vectors = (op.flattened(reduce_dims("add", sums, [0])) for sums in (moment, total))
+    return Outcome(op.only(wanted, [first, *vectors]))
 
 
 def _other_dims(direction: Value, length: Value, dim: int) -> list[int]:

@@ -10,7 +10,7 @@ from gingham.graph.kernel import Kernel, dense_copy, points
 
 # A gather costs about this many contiguous loads.
 LEAST_REUSE = 8
-MOST_UNROLLED_NODES = 128
+MOST_UNROLLED_NODES = 160
 
 
 def with_adjacent_operands(kernel: Kernel) -> list[Kernel]:
@@ -26,7 +26,7 @@ def with_adjacent_operands(kernel: Kernel) -> list[Kernel]:
         if is_gathered and LEAST_REUSE * ix.hint(points(own)) <= ix.hint(points(loops)):
             copy, swaps[load] = dense_copy(load, own)
             copies.append(copy)
-    body = ex.rewrite(kernel.reduction.body, lambda node: swaps.get(node, node))
+    body = ex.replaced(kernel.reduction.body, swaps)
     return [*copies, replace(kernel, reduction=replace(kernel.reduction, body=body))]
 
 
@@ -35,7 +35,7 @@ def unrolled(kernel: Kernel) -> Kernel:
     reduction = kernel.reduction
     assert reduction
     count = points(reduction.axes)
-    if not (kernel.axes and isinstance(count, int)):
+    if not (kernel.axes and isinstance(count, int)) or reduction.body.op == "several":
         return kernel
     strides = [ix.stride_along(at[0], kernel.axes[-1]) for _, at in ex.loads_in([reduction.body])]
     if count * len(ex.walk([reduction.body])) > MOST_UNROLLED_NODES or set(strides) - {0, 1}:
@@ -49,6 +49,5 @@ def unrolled(kernel: Kernel) -> Kernel:
         return ex.call(reduction.op, total, term)
 
     total = functools.reduce(combine, terms)
-    return replace(kernel, reduction=None).rewritten(
-        lambda root: ex.rewrite(root, lambda node: total if node is reduction.total else node)
-    )
+    swaps = {reduction.total: total}
+    return replace(kernel, reduction=None).rewritten(lambda root: ex.replaced(root, swaps))

@@ -1,10 +1,12 @@
 """Reductions: vectors run along the reduced axis or across outputs, whichever is contiguous."""
 
+from dataclasses import replace
+
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.dtypes import float32, float64
-from gingham.graph.index import Axis
-from gingham.graph.kernel import Kernel, Reduction, points
+from gingham.graph.index import Axis, Index
+from gingham.graph.kernel import Kernel, Reduction, Store, points
 from gingham.graph.values import identity_of
 from gingham.loops.builder import Builder
 from gingham.loops.ir import Launch, Reg, Variable
@@ -12,6 +14,7 @@ from gingham.loops.point import Point
 from gingham.schedule.cpu.machine import Machine
 from gingham.schedule.cpu.nest import TaskGrid
 from gingham.schedule.cpu.pointwise import LEAST_WORK_PER_TASK
+from gingham.schedule.cpu.siblings import several, terms_of
 from gingham.schedule.partials import split_off_epilogue
 from gingham.schedule.positions import Position
 from gingham.schedule.spans import Segments, Span, block_span, sweep
@@ -22,6 +25,8 @@ UNROLL = 4
 TERMS_PER_RUN = 256
 # Bodies longer than this are not unrolled: they have parallel work enough.
 SHORT_BODY_NODES = 24
+# Half of the smallest level 2 cache in use.
+BLOCK_BYTES = 256 << 10
 
 
 def schedule_reduction(kernel: Kernel, machine: Machine) -> tuple[Launch, Kernel | None]:
@@ -38,25 +43,56 @@ def schedule_reduction(kernel: Kernel, machine: Machine) -> tuple[Launch, Kernel
     segments = Segments(reduction.axes, inner, TERMS_PER_RUN * steps, steps)
 
     wanted = machine.tasks_for(ix.hint(points(kernel.all_axes)) * nodes, LEAST_WORK_PER_TASK)
-    grid = TaskGrid(kernel.axes, wanted, width if across else 1)
-    share = -(-ix.hint(segments.count) * ix.hint(grid.tasks) // wanted)
-    is_split = 2 * ix.hint(grid.tasks) <= wanted and share < ix.hint(segments.count)
+    count = ix.hint(segments.count)
+    blocks = min(_cache_blocks(kernel), count) if across else 1
+    grid = TaskGrid(kernel.axes, -(-wanted // blocks), width if across else 1)
+    share = -(-count * ix.hint(grid.tasks) // wanted) if blocks == 1 else -(-count // blocks)
+    is_split = (blocks > 1 or 2 * ix.hint(grid.tasks) <= wanted) and share < count
 
     builder = Builder()
     task, tasks, stores, finish = builder.task(), grid.tasks, kernel.stores, None
     own: Position = {}
     span = Span(0, builder.size(segments.count), None)
     if is_split:
-        part, store, finish = split_off_epilogue(kernel, ix.ceil_div(segments.count, share))
+        part, stores, finish = _split(kernel, ix.ceil_div(segments.count, share))
         own[part], task = builder.divmod(task, builder.size(grid.tasks))
         span = block_span(builder, own[part], share, segments.count)
-        tasks, stores = tasks * part.extent, (store,)
+        tasks = tasks * part.extent
     for position, lanes in grid.visit(builder, task):
         fold = _Fold(builder, reduction, segments, lanes)
         for segment in builder.loop(span.start, span.stop):
             fold.add_segment(position, segment, along, lanes if across else width)
-        Point(builder, position | own, along, lanes).store(stores, fold.result())
+        Point(builder, position | own, along, lanes).store(stores, fold.results())
     return builder.finish(f"reduce {reduction.op}", tasks, points(kernel.all_axes)), finish
+
+
+def _cache_blocks(kernel: Kernel) -> int:
+    """Each vector of outputs sweeps all the steps, so those are taken a cache's worth at a time."""
+    assert kernel.reduction
+    steps, outputs = kernel.reduction.axes, kernel.axes
+    nbytes = 0
+    for buffer, (address,) in ex.loads_in([kernel.reduction.body]):
+        strides = {axis: abs(ix.hint(ix.stride_along(address, axis) or 0)) for axis in kernel.all_axes}
+        # An output axis that lies outside the steps is a block already.
+        longest = max(strides[axis] for axis in steps)
+        apart = points(axis for axis in outputs if strides[axis] > longest)
+        nbytes += bool(longest) * ix.hint(buffer.numel) * buffer.dtype.size // ix.hint(apart)
+    blocks = min(nbytes // BLOCK_BYTES, ix.hint(points(steps)) // TERMS_PER_RUN)
+    return blocks if blocks > 2 else 1
+
+
+def _split(kernel: Kernel, parts: Index) -> tuple[Axis, tuple[Store, ...], Kernel]:
+    """As `split_off_epilogue`, for each of the totals."""
+    assert kernel.reduction
+    stores, partials = [], []
+    for total in terms_of(kernel.reduction):
+        part, store, finish = split_off_epilogue(kernel, parts)
+        stores.append(replace(store, value=total))
+        partials.append(ex.load(store.target, store.indices, total.dtype))
+    if len(stores) > 1:
+        assert finish.reduction
+        finish = replace(finish, reduction=replace(finish.reduction, body=several(partials)))
+    return part, tuple(stores), finish
 
 
 def _vector_axis(kernel: Kernel, lanes: int) -> Axis:
@@ -81,9 +117,9 @@ class _Fold:
         self._dtype = reduction.body.dtype
         self._identity = identity_of(reduction.op, self._dtype)
         widen = self._dtype is float32 and reduction.op == "add" and segments.count != 1
-        self._total = builder.variable(
-            builder.const(self._identity, float64 if widen else self._dtype, lanes)
-        )
+        start = builder.const(self._identity, float64 if widen else self._dtype, lanes)
+        self._terms = terms_of(reduction)
+        self._totals = [builder.variable(start) for _ in self._terms]
 
     def _combine(self, variable: Variable, value: Reg) -> None:
         builder, op = self._builder, self._reduction.op
@@ -95,13 +131,17 @@ class _Fold:
     def add_segment(self, position: Position, segment: Reg, along: Axis, width: int) -> None:
         builder, inner = self._builder, self._segments.inner
         outer, span = self._segments.open(builder, segment)
-        run = builder.variable(builder.const(self._identity, self._dtype, width))
+        start = builder.const(self._identity, self._dtype, width)
+        runs = [builder.variable(start) for _ in self._terms]
         for at, lanes in sweep(builder, span, width if along == inner else 1):
             lanes = lanes if along == inner else width
             point = Point(builder, position | outer | {inner: at}, along, lanes)
-            (value,) = point.values([self._reduction.body])
-            self._combine(run if lanes == width else self._total, value)
-        self._combine(self._total, builder.read(run))
+            values = point.values(self._terms.values())
+            for into, value in zip(runs if lanes == width else self._totals, values, strict=True):
+                self._combine(into, value)
+        for total, run in zip(self._totals, runs, strict=True):
+            self._combine(total, builder.read(run))
 
-    def result(self) -> Reg:
-        return self._builder.cast(self._builder.read(self._total), self._dtype)
+    def results(self) -> dict[int, Reg]:
+        builder, pairs = self._builder, zip(self._terms, self._totals, strict=True)
+        return {term.attr: builder.cast(builder.read(total), self._dtype) for term, total in pairs}

@@ -75,9 +75,5 @@ def with_winograd(kernel: Kernel) -> list[Kernel]:
         moved = Kernel((), None, kernel.stores).with_indices(
             lambda index, cell=cell: ix.substitute(index, cell)  # type: ignore[misc]
         )
-        stores += [replace(s, value=_given(s.value, reduction.total, result)) for s in moved.stores]
+        stores += [replace(s, value=ex.replaced(s.value, {reduction.total: result})) for s in moved.stores]
     return [first, second, product, Kernel(outer, None, tuple(stores))]
-
-
-def _given(root: Expr, total: Expr, result: Expr) -> Expr:
-    return ex.rewrite(root, lambda node: result if node is total else node)

@@ -16,6 +16,7 @@ from gingham.graph.passes import Fused
 from gingham.loops.ir import Function, Launch, ScalarArgument
 from gingham.schedule import cpu
 from gingham.schedule.cpu.machine import Machine
+from gingham.schedule.cpu.siblings import with_siblings_joined
 from gingham.schedule.trial import Judge
 from gingham.schedule.twins import Twins
 from gingham.settings import Settings
@@ -78,7 +79,8 @@ class LLVMDriver:
         machine = self.machine()
         if machine not in self._twins:
             self._twins = {machine: Twins(functools.partial(cpu.schedule, machine=machine))}
-        return [each for k in fused.kernels for each in self._twins[machine].launches(k)], None
+        kernels = with_siblings_joined(fused.kernels)
+        return [each for k in kernels for each in self._twins[machine].launches(k)], None
 
     def source(self, function: Function) -> str:
         return print_function(function)
