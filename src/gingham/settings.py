@@ -37,6 +37,8 @@ class Settings:
     instruction_set: str | None = None
     portable_threads: bool = False
     fusion: bool = True
+    # A library for large matrix products, or "0" for none even on a Mac.
+    blas: str | None = None
     # How long a process may spend on timing a GPU's kernels.
     tuning_seconds: float = TUNING_SECONDS
     # Whose tile shapes a GPU gets, if not its vendor's.
@@ -54,6 +56,7 @@ def read_settings() -> Settings:
         instruction_set=_word("GINGHAM_CPU"),
         portable_threads=_choice("GINGHAM_THREADS", "auto", "portable") == "portable",
         fusion=_choice("GINGHAM_FUSION", "1", "0") == "1",
+        blas=os.environ.get("GINGHAM_BLAS", "").strip() or None,
         tuning_seconds=TUNING_SECONDS * int(_choice("GINGHAM_TUNING", "1", "0")),
         gpu_profile=_word("GINGHAM_GPU"),
         least_features=_choice("GINGHAM_FEATURES", "all", "least") == "least",

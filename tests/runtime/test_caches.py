@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gingham
+from gingham.lowering.trace import Trace
 from gingham.runtime.disk_cache import DiskCache
 from gingham.runtime.pool import SPARE_BYTES
 from gingham.runtime.sizes import SizePattern
@@ -116,3 +117,28 @@ def test_sizes_that_vary_together_share_a_symbol():
     assert sorted(pattern.match([3, 7, 21, 10, 210]).values()) == [3, 7]
     assert pattern.match([3, 7, 22, 10, 220]) is None
     assert pattern.match([3, 7, 21, 11, 210]) is None
+
+
+@pytest.mark.target("llvm")
+def test_the_plan_of_a_long_step_is_found_on_disk(device, restart, tmp_path, monkeypatch):
+    def run(where, size=5, label=1):
+        x = torch.arange(size * 3.0).view(size, 3).to(where)
+        x = x / 7
+        for turn in range(70):
+            x = (x + turn).sin()
+        return x.index_select(0, torch.tensor([label]).to(where)).cpu()
+
+    def lowering_is_refused():
+        restart(cache_dir=tmp_path)
+        monkeypatch.setattr(Trace, "graph", lambda *_: 1 / 0)
+
+    restart(cache_dir=tmp_path)
+    first = run(device)
+    lowering_is_refused()
+    assert torch.equal(run(device), first)
+    monkeypatch.undo()
+    with pytest.raises(IndexError):
+        run(device, label=5)
+    lowering_is_refused()
+    with pytest.raises(ZeroDivisionError):
+        run(device, size=6)

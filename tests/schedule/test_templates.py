@@ -1,12 +1,14 @@
 """Each template at awkward sizes, in the shapes of every instruction set or kind of GPU."""
 
 import random
+import re
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from gpu_shapes import GPUS, imitate
-from support import assert_same, check
+from support import assert_same, check, running_engine
 
 from gingham.targets.llvm.processors import INSTRUCTION_SETS, host_instruction_sets
 
@@ -57,12 +59,13 @@ def test_matmul_of_other_types(tuned, dtype):
 @pytest.mark.parametrize(
     ("batch", "channels", "filters", "size", "layout"),
     [
-        (3, 70, 83, (30, 27), torch.contiguous_format),
+        pytest.param(3, 70, 83, (30, 27), torch.contiguous_format, marks=ON_CPU),
         (5, 128, 144, (8, 4), torch.channels_last),
-        (40, 130, 128, (2, 2), torch.contiguous_format),
+        pytest.param(40, 130, 128, (2, 2), torch.contiguous_format, marks=pytest.mark.large),
     ],
 )
 def test_winograd_in_all_three_passes(tuned, batch, channels, filters, size, layout, capfd):
+    running_engine().journal.level = 2
     image = torch.randn(batch, channels, *size).to(memory_format=layout)
     weight = torch.randn(filters, channels, 3, 3).to(memory_format=layout) / channels
     check(
@@ -72,6 +75,24 @@ def test_winograd_in_all_three_passes(tuned, batch, channels, filters, size, lay
         weight,
         weight[:, 0, 0, 0].clone(),
     )
+
+    if running_engine().driver.is_host:
+        assert len(re.findall(r"winograd \d", capfd.readouterr().err)) == 3
+
+
+@ON_CPU
+@pytest.mark.parametrize("count", [1, 5, 64])
+def test_work_splits_hold_for_any_number_of_threads(device, count):
+    driver = running_engine().driver
+    machine = driver.machine()
+    driver.machine = lambda: replace(machine, threads=count)
+
+    def layers(x, filters, weight):
+        y = F.batch_norm(F.conv2d(x, filters, padding=1), None, None, training=True)
+        return F.linear(F.avg_pool2d(y.tanh(), 8).flatten(1), weight)
+
+    given = torch.randn(6, 48, 24, 24), torch.randn(64, 48, 3, 3), torch.randn(650, 576)
+    check(device, layers, *given)
 
 
 @pytest.mark.parametrize(("size", "stride", "padding"), [((9, 6), 2, 1), ((8, 7), (2, 1), 0)])
@@ -137,6 +158,9 @@ def test_symbolic_sizes(tuned):
     ):
         x, weight = torch.randn(rows, depth), torch.randn(columns, depth)
         check(tuned, lambda a, b: F.linear(a, b).sum(0), x, weight)
+
+    if running_engine().driver.is_host:
+        assert len(re.findall(r"winograd \d", capfd.readouterr().err)) == 3
 
 
 @ON_CPU

@@ -1,3 +1,4 @@
+import ctypes.util
 import platform
 import re
 import threading
@@ -6,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, run_code
+from support import assert_same, check, require, run_code
 
 from gingham.errors import GinghamError
 from gingham.targets.llvm.compiler import Compiler
@@ -143,3 +144,34 @@ def test_a_kernel_loads_when_the_free_pages_lie_far_apart():
         add_three = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(kept[-1].addresses["f"])
         assert add_three(1) == 4
     """)
+
+
+def test_large_products_can_go_through_a_blas(device, restart, capfd):
+    require(library := ctypes.util.find_library("openblas"), "OpenBLAS is not installed")
+    restart(blas=library, debug=2)
+    for rows in (210, 190):
+        x, weight = torch.randn(2, rows, 170)[..., 3:], torch.randn(150, 167) / 13
+        check(device, lambda x, w: F.linear(x, w, w[:, 0]).tanh(), x, weight)
+    assert capfd.readouterr().err.count("sgemm ") >= 4
+    with pytest.raises(GinghamError, match="set GINGHAM_BLAS"):
+        restart(blas="absent.so")
+
+
+def test_bfloat16_products_go_in_pairs_and_lose_nothing(device, restart):
+    driver, sources = restart().driver, []
+    source_of = driver.source
+    driver.source = lambda function: sources.append(source_of(function)) or sources[-1]
+    for function, *shapes in [
+        (F.linear, (3, 20, 70), (50, 70)),
+        (lambda x, w: F.conv2d(x, w, None, 2, 1), (4, 34, 9, 9), (48, 34, 3, 3)),
+    ]:
+        # Sums of these are exact in float32, in any order.
+        given = [torch.randint(-8, 8, shape).bfloat16() for shape in shapes]
+        found = function(*(x.to(device) for x in given)).cpu()
+        assert torch.equal(found, function(*(x.float() for x in given)).bfloat16())
+        check(device, function, *given)
+    assert ("dpbf16ps" in "".join(sources)) is ("+avx512bf16" in driver.identity)
+    sources.clear()
+    x = torch.randn(64, 64)
+    assert_same(x.to(device) @ x.to(device), x @ x)
+    assert "dpbf16ps" not in "".join(sources)

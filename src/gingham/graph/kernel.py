@@ -64,6 +64,8 @@ class Reduction:
     body: Expr
     is_contraction: bool
     stencil: Stencil | None = None
+    # Whether each element of a factor holds two steps, in bfloat16.
+    is_paired: bool = False
 
     @property
     def total(self) -> Expr:

@@ -65,19 +65,8 @@ def _roles(
     widths = channels[0].extent, filters[0].extent
     if not all(isinstance(width, int) and width >= limits.winograd_channels for width in widths):
         return None
-    options = [
-        Stencil(
-            image,
-            is_gradient,
-            batch,
-            (row, column),
-            (row_tap, column_tap),
-            *channels,
-            *filters,
-            tile,
-        )
-        for tile in TILE_SIZES
-    ]
+    axes = (row, column), (row_tap, column_tap), channels[0], filters[0]
+    options = [Stencil(image, is_gradient, batch, *axes, tile) for tile in TILE_SIZES]
     if limits.stores_transforms:
         options = [stencil for stencil in options if _can_be_stored(stencil, kernel, limits)]
     best = min(options, key=_cost, default=None)

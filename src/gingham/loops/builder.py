@@ -269,6 +269,10 @@ class Builder:
     def prefetch(self, memory: Memory, index: Reg) -> None:
         self._blocks[-1].append(ir.Prefetch(memory, index))
 
+    def call(self, name: str, written: Memory, *arguments: Reg | tuple[Memory, Reg]) -> None:
+        self._written.add(written)
+        self._blocks[-1].append(ir.Call(name, arguments))
+
     def barrier(self) -> None:
         self._blocks[-1].append(ir.Barrier())
 

@@ -10,6 +10,7 @@ threads. A register is a scalar, or a vector of `lanes`.
 | task thread | | |
 | add sub mul div udiv rem neg abs min max and or xor shl shr | operands of the result's type | |
 | sqrt floor ceil trunc round fma | float operands | |
+| dot2 | as `fma`, with two bfloat16s in each float32 of the factors | |
 | lt le eq ne isnan select cast bitcast | as usual | |
 | splat, vector | one scalar, or one for each lane | |
 | extract | a vector | the lane |
@@ -112,11 +113,19 @@ class If:
 
 
 @dataclass(frozen=True)
+class Call:
+    """Of a host's C function that returns nothing. A pair stands for an element's address."""
+
+    name: str
+    arguments: tuple[Reg | tuple[Memory, Reg], ...]
+
+
+@dataclass(frozen=True)
 class Barrier:
     """Every thread of the task waits here, and then sees the others' writes to local memory."""
 
 
-Statement: TypeAlias = Reg | Write | Prefetch | Assign | Loop | If | Barrier
+Statement: TypeAlias = Reg | Write | Prefetch | Assign | Loop | If | Barrier | Call
 
 
 @dataclass(frozen=True)
@@ -184,6 +193,8 @@ def _lines(body: list[Statement], indent: str) -> Iterator[str]:
                 yield f"{indent}prefetch {memory}[{index}]"
             case Assign(variable, value):
                 yield f"{indent}{variable} = {value}"
+            case Call(name):
+                yield f"{indent}call {name}"
             case Barrier():
                 yield f"{indent}barrier"
             case Loop(counter, start, stop, step, inner):

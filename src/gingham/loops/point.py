@@ -101,6 +101,13 @@ class Point:
         memory = builder.buffer(buffer)
         if stride in (0, 1):
             return builder.load_operand(memory, self.index(address), self.lanes if stride else 1)
+        if stride == 2 and builder.index_dtype is int64 and self.lanes > 4 and self.lanes % 2 == 0:
+            # Two vectors that end where the last lane does, so that nothing is read past it.
+            first = self.index(address)
+            halves = (builder.add(first, n) for n in (0, self.lanes - 1))
+            low, high = (builder.load_operand(memory, at, self.lanes) for at in halves)
+            picks = [2 * lane + (2 * lane >= self.lanes) for lane in range(self.lanes)]
+            return builder.shuffle(low, high, picks)
         return builder.vector([builder.load_operand(memory, at) for at in self._each_lane(address)])
 
     def values(self, roots: Iterable[Expr], totals: Totals | None = None) -> list[Reg]:

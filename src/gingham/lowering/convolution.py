@@ -99,7 +99,10 @@ class _Convolution:
         rank = len(phased)
         if self._has_uneven_phases():
             # The last block may end past the image.
-            reach = [_Phases(w, ix.ceil_div(n, w.stride) * w.stride).reach for w, n in zip(self.windows, sizes, strict=True)]
+            reach = [
+                _Phases(w, ix.ceil_div(n, w.stride) * w.stride).reach
+                for w, n in zip(self.windows, sizes, strict=True)
+            ]
             bordered = _Bordered(grad, [p.before for p in phased], tuple(reach))
             return self._phase_by_phase(bordered, grad.shape[0], sizes), bordered.interior()
         bordered = _Bordered(grad, [p.before for p in phased], tuple(p.reach for p in phased))
@@ -134,21 +137,28 @@ class _Convolution:
         few = math.prod(w.stride for w in self.windows) <= MOST_PHASES
         return is_wide and is_plain and is_uneven and few and self.groups == 1
 
-    def _phase_by_phase(
-        self, bordered: _Bordered, batch: Index, sizes: Shape
-    ) -> Value:
+    def _phase_by_phase(self, bordered: _Bordered, batch: Index, sizes: Shape) -> Value:
         """A contraction for each residue of the pixel, over just the taps that meet it."""
         strides = [window.stride for window in self.windows]
         blocks = [ix.ceil_div(size, stride) for size, stride in zip(sizes, strides, strict=True)]
 
         def phase(residues: tuple[int, ...]) -> Value:
-            shifts = [divmod(r + w.padding, w.stride) for r, w in zip(residues, self.windows, strict=True)]
-            counts = [len(range(first, w.taps, w.stride)) for (_, first), w in zip(shifts, self.windows, strict=True)]
+            shifts = [
+                divmod(r + w.padding, w.stride) for r, w in zip(residues, self.windows, strict=True)
+            ]
+            counts = [
+                len(range(first, w.taps, w.stride))
+                for (_, first), w in zip(shifts, self.windows, strict=True)
+            ]
 
             def factors(position: Shape, step: Shape) -> tuple[Expr, Expr]:
                 (n, *block, channel), (out, *back) = position, step
-                places = [b + whole - t for b, (whole, _), t in zip(block, shifts, back, strict=True)]
-                taps = [t * s + first for t, s, (_, first) in zip(back, strides, shifts, strict=True)]
+                places = [
+                    b + whole - t for b, (whole, _), t in zip(block, shifts, back, strict=True)
+                ]
+                taps = [
+                    t * s + first for t, s, (_, first) in zip(back, strides, shifts, strict=True)
+                ]
                 return bordered[(n, out, *places)], self.weight[(out, channel, *taps)]
 
             return contract((batch, *blocks, self.inputs), (self.outputs, *counts), factors)
@@ -158,7 +168,9 @@ class _Convolution:
         def pixel(position: Shape) -> Expr:
             n, channel, *place = position
             at = (n, *map(operator.floordiv, place, strides), channel)
-            number = ex.from_index(ix.dot(map(operator.mod, place, strides), ix.dense_strides(tuple(strides))))
+            number = ex.from_index(
+                ix.dot(map(operator.mod, place, strides), ix.dense_strides(tuple(strides)))
+            )
             chosen, *others = (value[at] for value in phases.values())
             for count, other in enumerate(others, 1):
                 chosen = ex.select(number.eq(count), other, chosen)

@@ -228,7 +228,9 @@ class _Groups:
     """
 
     def __init__(self, x: Value, batch: Index, channels: Index, pixels: Index, count: int) -> None:
-        require(count > 0 and ix.same(channels % count, 0) and channels * pixels != 0, "these groups")
+        require(
+            count > 0 and ix.same(channels % count, 0) and channels * pixels != 0, "these groups"
+        )
         require(
             x.rank > 1
             and ix.same_shape(

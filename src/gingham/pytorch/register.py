@@ -33,7 +33,10 @@ def register(
     backend = Backend(engine, Storages())
     # The module outlives a reload of this package, and so keeps what must stay alive.
     vars(module).update(
-        backend=backend, device_id=device_id, _guard=guard, _libraries=[*register_kernels(backend), register_shortcuts(backend)]
+        backend=backend,
+        device_id=device_id,
+        _guard=guard,
+        _libraries=[*register_kernels(backend), register_shortcuts(backend)],
     )
     watch_training(backend, guard)
     patches.patch_storages(backend)

@@ -63,7 +63,8 @@ def _fused_where_plain(stock: Callable[..., None]) -> Callable[..., None]:
         for step in steps:
             step.fill_(count)
         is_decoupled = options["decoupled_weight_decay"]
-        (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(
+        fused: Any = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+        fused(
             weights,
             *others,
             [weights[0].new_full((), count)] * len(weights),

@@ -30,7 +30,9 @@ def _with_roots(roots: Sequence[Fraction], length: int) -> tuple[Fraction, ...]:
     """The polynomial's coefficients, lowest power first."""
     terms = [Fraction(1), *[Fraction(0)] * (length - 1)]
     for root in roots:
-        terms = [lower - root * own for lower, own in zip([0, *terms], terms, strict=False)]
+        terms = [
+            lower - root * own for lower, own in zip([Fraction(0), *terms], terms, strict=False)
+        ]
     return tuple(terms)
 
 

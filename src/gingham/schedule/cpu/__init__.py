@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from gingham.graph.kernel import Kernel
 from gingham.loops.functions import expand
 from gingham.loops.ir import Launch
+from gingham.schedule.cpu.blas import schedule_blas
 from gingham.schedule.cpu.contraction import schedule_contraction
 from gingham.schedule.cpu.depthwise import unrolled, with_adjacent_operands
 from gingham.schedule.cpu.machine import Machine
@@ -28,7 +29,8 @@ def _launches(work: Iterable[Launch | Kernel | None], machine: Machine) -> list[
         elif item.reduction.stencil:
             launches += _launches(schedule_winograd(item, machine), machine)
         elif item.reduction.is_contraction:
-            launches += _launches(schedule_contraction(item, machine), machine)
+            by_library = machine.has_blas and not item.reduction.is_paired and schedule_blas(item)
+            launches += _launches(by_library or schedule_contraction(item, machine), machine)
         else:
             *copies, item = with_adjacent_operands(item)
             item = unrolled(item)

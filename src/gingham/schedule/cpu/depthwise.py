@@ -41,7 +41,9 @@ def unrolled(kernel: Kernel) -> Kernel:
     if count * len(ex.walk([reduction.body])) > MOST_UNROLLED_NODES or set(strides) - {0, 1}:
         return kernel
     steps = itertools.product(*(range(axis.extent) for axis in reduction.axes))
-    terms = [ex.substitute(reduction.body, dict(zip(reduction.axes, s, strict=True))) for s in steps]
+    terms = [
+        ex.substitute(reduction.body, dict(zip(reduction.axes, s, strict=True))) for s in steps
+    ]
 
     def combine(total: ex.Expr, term: ex.Expr) -> ex.Expr:
         if (reduction.op, term.op) == ("add", "mul") and term.dtype.is_float:

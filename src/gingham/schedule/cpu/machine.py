@@ -17,6 +17,7 @@ class Machine:
     # The steps in each turn of its innermost loop.
     unroll: int
     threads: int
+    has_blas: bool = False
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.size

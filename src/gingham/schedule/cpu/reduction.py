@@ -36,7 +36,9 @@ def schedule_reduction(kernel: Kernel, machine: Machine) -> tuple[Launch, Kernel
     along = _vector_axis(kernel, machine.lanes(float32))
     width = machine.lanes(float32)
     if nodes <= SHORT_BODY_NODES and isinstance(along.extent, int) and along.extent >= 2 * width:
-        width *= UNROLL if along.extent >= UNROLL * width else 2
+        # What is left over is one vector, and a long one of an odd length is taken apart.
+        fitting = (n for n in (UNROLL, 3, 2) if along.extent % (n * width) <= width)
+        width *= next((n for n in fitting if n * width <= along.extent), 1)
     across = along in kernel.axes
     inner = reduction.axes[-1] if across else along
     steps = 1 if across else width
@@ -72,7 +74,9 @@ def _cache_blocks(kernel: Kernel) -> int:
     steps, outputs = kernel.reduction.axes, kernel.axes
     nbytes = 0
     for buffer, (address,) in ex.loads_in([kernel.reduction.body]):
-        strides = {axis: abs(ix.hint(ix.stride_along(address, axis) or 0)) for axis in kernel.all_axes}
+        strides = {
+            axis: abs(ix.hint(ix.stride_along(address, axis) or 0)) for axis in kernel.all_axes
+        }
         # An output axis that lies outside the steps is a block already.
         longest = max(strides[axis] for axis in steps)
         apart = points(axis for axis in outputs if strides[axis] > longest)

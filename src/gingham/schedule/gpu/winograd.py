@@ -75,5 +75,7 @@ def with_winograd(kernel: Kernel) -> list[Kernel]:
         moved = Kernel((), None, kernel.stores).with_indices(
             lambda index, cell=cell: ix.substitute(index, cell)  # type: ignore[misc]
         )
-        stores += [replace(s, value=ex.replaced(s.value, {reduction.total: result})) for s in moved.stores]
+        stores += [
+            replace(s, value=ex.replaced(s.value, {reduction.total: result})) for s in moved.stores
+        ]
     return [first, second, product, Kernel(outer, None, tuple(stores))]

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ class Loaded:
 
 
 def _emit(machine: Any, module: Any) -> bytes:
-    """llvmlite holds one lock over every call, which a module with its own context does not need."""
+    """llvmlite locks every call, which a module with its own context does not need."""
     unlocked = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
     with ffi.OutputString() as error:
         if not (unlocked and (buffer := unlocked(machine, module, 1, error))):
@@ -33,7 +34,9 @@ def _emit(machine: Any, module: Any) -> bytes:
 
 
 class Compiler:
-    def __init__(self, processor: Processor) -> None:
+    def __init__(self, processor: Processor, imports: Mapping[str, int] = {}) -> None:
+        """`imports` are the addresses of the C functions that kernels may call."""
+        self._imports = imports
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         # The older linker maps code and constants apart, at times too far for a 32-bit offset.
@@ -52,9 +55,8 @@ class Compiler:
         self._idle_machines: list[Any] = []
         self._jit: Any = None
         self._libraries = itertools.count()
-        self.identity = (
-            f"llvmlite {llvmlite.__version__} {llvm.llvm_version_info} {processor} {model}"
-        )
+        versions = f"llvmlite {llvmlite.__version__} {llvm.llvm_version_info}"
+        self.identity = f"{versions} {processor} {model} {list(imports)}"
 
     def _module(self, source: str, machine: Any) -> Any:
         # A context of its own takes the module's constants and types with it when it goes.
@@ -90,6 +92,8 @@ class Compiler:
                 use_jit_link=self._links_in_one_block, suppress_errors=True
             )
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        for name, address in self._imports.items():
+            builder.import_symbol(name, address)
         for symbol in symbols:
             builder.export_symbol(symbol)
         library = builder.link(self._jit, f"code{next(self._libraries)}")

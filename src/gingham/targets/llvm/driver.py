@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,14 @@ from gingham.graph.passes import Fused
 from gingham.loops.ir import Function, Launch, ScalarArgument
 from gingham.schedule import cpu
 from gingham.schedule.cpu.machine import Machine
+from gingham.schedule.cpu.pairs import with_paired_factors
 from gingham.schedule.cpu.siblings import with_siblings_joined
 from gingham.schedule.trial import Judge
 from gingham.schedule.twins import Twins
 from gingham.settings import Settings
 from gingham.targets.driver import Address, BoundLaunch, Bytes
 from gingham.targets.llvm import memory
+from gingham.targets.llvm.blas import blas_symbols
 from gingham.targets.llvm.compiler import Compiler, Loaded
 from gingham.targets.llvm.memory import HostMemory
 from gingham.targets.llvm.printer import KERNEL_NAME, print_function
@@ -53,7 +55,9 @@ class LLVMDriver:
     def __init__(self, settings: Settings, thread_count: Callable[[], int]) -> None:
         processor = host_processor(settings.instruction_set)
         self._instructions = processor.instructions
-        self._compiler = Compiler(processor)
+        self._blas = blas_symbols(settings.blas, processor.instructions.name)
+        self._has_pairs = "+avx512bf16" in processor.features.split(",")
+        self._compiler = Compiler(processor, self._blas)
         self._thread_count = thread_count
         walker = self._compiler.compile(walker_source(processor.triple))
         loaded = self._compiler.load(walker, WALKER_NAME, OPENMP_WALKER_NAME)
@@ -73,13 +77,15 @@ class LLVMDriver:
         return self._thread_count()
 
     def machine(self) -> Machine:
-        return self._instructions.machine(self._thread_count())
+        return replace(self._instructions.machine(self._thread_count()), has_blas=bool(self._blas))
 
     def schedule(self, fused: Fused, judge: Judge) -> tuple[list[Launch], Buffer | None]:
         machine = self.machine()
         if machine not in self._twins:
             self._twins = {machine: Twins(functools.partial(cpu.schedule, machine=machine))}
         kernels = with_siblings_joined(fused.kernels)
+        if self._has_pairs and machine.vector_bytes == 64:
+            kernels = list(with_paired_factors(kernels))
         return [each for k in kernels for each in self._twins[machine].launches(k)], None
 
     def source(self, function: Function) -> str:

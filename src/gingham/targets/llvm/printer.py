@@ -139,6 +139,14 @@ class _Printer:
                     # Data, for reading, into level 2.
                     arguments = f"ptr {self._address(memory, index)}, i32 0, i32 2, i32 1"
                     self._lines.append(f"  call {_PREFETCH}({arguments})")
+                case ir.Call(name, given):
+                    typed = [
+                        self._typed(x) if isinstance(x, Reg) else f"ptr {self._address(*x)}"
+                        for x in given
+                    ]
+                    kinds = ", ".join(item.split()[0] for item in typed)
+                    self._declarations[f"declare void @{name}({kinds})"] = None
+                    self._lines.append(f"  call void @{name}({', '.join(typed)})")
                 case ir.Assign(variable, value):
                     self._lines.append(f"  store {self._typed(value)}, ptr %{variable}")
                 case ir.Loop():
@@ -180,6 +188,13 @@ class _Printer:
             self._declarations[f"declare {callee}({', '.join([kind] * len(args))})"] = None
             return self._emit(f"call {callee}({', '.join(map(self._typed, args))})")
         match reg.op:
+            case "dot2":
+                halves = f"<{2 * reg.lanes} x bfloat>"
+                pairs = [self._emit(f"bitcast {self._typed(x)} to {halves}") for x in args[:2]]
+                callee = f"{kind} @llvm.x86.avx512bf16.dpbf16ps.{32 * reg.lanes}"
+                self._declarations[f"declare {callee}({kind}, {halves}, {halves})"] = None
+                operands = [self._typed(args[2]), *(f"{halves} {pair}" for pair in pairs)]
+                return self._emit(f"call {callee}({', '.join(operands)})")
             case "task":
                 return "%task"
             case "parameter":

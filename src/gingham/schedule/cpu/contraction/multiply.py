@@ -41,6 +41,8 @@ class Multiplier:
         self._task, self._builder, self._tiling = task, task.builder, task.tiling
         # Local memory is kept between a thread's tasks, and its first int64 starts a launch as -1.
         self._last_packed = task.builder.local(int64, 1)
+        assert task.kernel.reduction
+        self._op = "dot2" if task.kernel.reduction.is_paired else "fma"
         self._panels = Panels(task)
         self._strip = Strip(task, self._panels) if task.tiling.packs_strips else None
         self._epilogue_streams = EpilogueStreams(task)
@@ -168,7 +170,7 @@ class Multiplier:
         for index, totals in zip(rows, accumulators, strict=True):
             factor = builder.splat(builder.load(memory, index), lanes)
             for vector, total in zip(vectors, totals, strict=True):
-                builder.assign(total, builder.op("fma", factor, vector, builder.read(total)))
+                builder.assign(total, builder.op(self._op, factor, vector, builder.read(total)))
 
     def _add_to(self, total: Variable, addend: Reg) -> None:
         self._builder.assign(total, self._builder.op("add", self._builder.read(total), addend))

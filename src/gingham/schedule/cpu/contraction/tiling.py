@@ -144,7 +144,9 @@ def _is_owned_by_steps(reduction: Reduction, machine: Machine) -> bool:
     is_whole = len(reduction.axes) == 1 and step and step * reduction.axes[0].extent == weight.numel
     is_large = ix.hint(weight.numel) >= LEAST_OWNED_ELEMENTS
     is_deep = ix.hint(reduction.axes[0].extent) >= LEAST_OWNED_STEPS * machine.threads
-    return bool(weight.slot is not None and is_whole and is_large and is_deep and machine.threads > 1)
+    return bool(
+        weight.slot is not None and is_whole and is_large and is_deep and machine.threads > 1
+    )
 
 
 def _typical(size: Index) -> int:

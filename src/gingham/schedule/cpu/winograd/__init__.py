@@ -34,7 +34,8 @@ MOST_TILE_ROWS = 12
 
 
 def schedule_winograd(kernel: Kernel, machine: Machine) -> list[Launch | Kernel]:
-    assert kernel.reduction and (stencil := kernel.reduction.stencil)
+    assert kernel.reduction and kernel.reduction.stencil
+    stencil = kernel.reduction.stencil
     return (_weight_gradient if stencil.is_gradient else _result)(kernel, stencil, machine)
 
 
@@ -46,7 +47,10 @@ def _blocks(
 ) -> Blocks:
     rows, columns, steps = map(ix.hint, sizes)
     lanes, side = machine.lanes(float32), stencil.tile + TAPS - 1
-    vectors = min(machine.tile_vectors, -(-columns // lanes))
+    # Narrower blocks repeat more transforms, which is better than leaving threads idle.
+    tasks = -(-rows // most[0]) * (-(-steps // most[2]) if stencil.is_gradient else 1)
+    width = min(max(columns * tasks // machine.threads // lanes, 1) * lanes, most[1])
+    vectors = min(machine.tile_vectors, -(-columns // lanes), width // lanes)
     height = min(machine.accumulators // vectors, MOST_TILE_ROWS)
     rows = even_share(rows, most[0], lanes if stencil.is_gradient else 1)
     # Each step also loads a row of the panel, which a lower tile pays for more often.
@@ -58,7 +62,7 @@ def _blocks(
         height,
         vectors,
         rows if stencil.is_gradient else round_up(rows, height),
-        even_share(columns, most[1], vectors * lanes),
+        even_share(columns, width, vectors * lanes),
         even_share(steps, most[2] * (36 // side**2), 1 if stencil.is_gradient else lanes),
     )
 
@@ -135,7 +139,7 @@ def _result(kernel: Kernel, stencil: Stencil, machine: Machine) -> list[Launch |
         else:
             earlier = builder.mul(at[grid[1]], builder.size(grid[2].extent))
             number = builder.add(earlier, builder.divmod(channels.start, blocks.steps)[0])
-            right = right._replace(index=builder.mul(number, block_size))
+            right = right._replace(start=builder.mul(number, block_size))
         products.multiply(right, count, filters, length, is_later)
     for row in builder.loop(0, count):
         corner = operands.corner(builder.add(rows.start, row))

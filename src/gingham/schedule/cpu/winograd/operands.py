@@ -114,5 +114,9 @@ class Operands:
             squares = [builder.transpose(rows[n : n + width]) for n in range(0, len(rows), width)]
             for pieces in zip(*squares, strict=True):
                 is_whole = len(pieces) == 1
-                taps.append(pieces[0] if is_whole else builder.shuffle(*pieces, range(2 * width)))
+                taps.append(
+                    pieces[0]
+                    if is_whole
+                    else builder.shuffle(pieces[0], pieces[1], range(2 * width))
+                )
         return [*taps, gathered(highest)][::direction]

@@ -45,7 +45,7 @@ class Planes(NamedTuple):
 
     memory: Memory
     plane: int
-    index: Reg
+    start: Reg
 
 
 class Products:
@@ -87,7 +87,7 @@ class Products:
                         right_at(builder, blocks, right, 0, first),
                         self.totals(top, first),
                     )
-                    starts = [builder.add(p.index, builder.mul(point, p.plane)) for p in planes]
+                    starts = [builder.add(p.start, builder.mul(point, p.plane)) for p in planes]
                     self._tile(right.memory, starts, -(-count // blocks.lanes), steps, is_later)
 
     def _tile(
@@ -106,7 +106,7 @@ class Products:
             loaded = [
                 builder.load(right, builder.add(above, n * lanes), lanes) for n in range(vectors)
             ]
-            if right.position is not None :
+            if right.position is not None:
                 for n in range(0, vectors * lanes, LINE):
                     builder.prefetch(right, builder.add(above, blocks.steps * blocks.panel + n))
             for row in range(blocks.tile_rows):
@@ -131,7 +131,7 @@ def right_at(builder: Builder, blocks: Blocks, block: Planes, step: Int, column:
     """The right factor lies in panels, each with a row of whole vectors for each step."""
     panel, within = builder.divmod(column, blocks.panel)
     rows = builder.add(builder.mul(panel, blocks.steps), step)
-    return block._replace(index=builder.add(block.index, builder.mul(rows, blocks.panel), within))
+    return block._replace(start=builder.add(block.start, builder.mul(rows, blocks.panel), within))
 
 
 class Transformer:
@@ -178,7 +178,7 @@ class Transformer:
     def _index(self, planes: Planes, row: Int, column: Int) -> Reg:
         mul = self._builder.mul
         return self._builder.add(
-            planes.index, mul(row, self._side * planes.plane), mul(column, planes.plane)
+            planes.start, mul(row, self._side * planes.plane), mul(column, planes.plane)
         )
 
     def put(self, planes: Planes, row: Int, vectors: Sequence[Reg]) -> None:

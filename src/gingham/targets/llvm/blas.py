@@ -1,0 +1,24 @@
+"""Finds the BLAS that large products go through, where there is to be one."""
+
+import ctypes
+import sys
+
+from gingham.errors import GinghamError
+from gingham.schedule.cpu.blas import SGEMM
+
+_ACCELERATE = "/System/Library/Frameworks/Accelerate.framework/Accelerate"
+
+
+def blas_symbols(library: str | None, instructions: str) -> dict[str, int]:
+    """`library` is the user's setting."""
+    is_apple_silicon = (sys.platform, instructions) == ("darwin", "neon")
+    library = library or (_ACCELERATE if is_apple_silicon else "0")
+    if library == "0":
+        return {}
+    try:
+        function = getattr(ctypes.CDLL(library), SGEMM)
+    except (OSError, AttributeError) as error:
+        raise GinghamError(
+            f"{library} gives no {SGEMM} ({error}); set GINGHAM_BLAS to a BLAS library, or to 0"
+        ) from error
+    return {SGEMM: ctypes.cast(function, ctypes.c_void_p).value or 0}
