@@ -77,7 +77,7 @@ def test_winograd_in_all_three_passes(tuned, batch, channels, filters, size, lay
     )
 
     if running_engine().driver.is_host:
-        assert len(re.findall(r"winograd \d", capfd.readouterr().err)) == 3
+        assert len(re.findall(r"\d  winograd \d", capfd.readouterr().err)) == 3
 
 
 @ON_CPU
@@ -158,9 +158,6 @@ def test_symbolic_sizes(tuned):
     ):
         x, weight = torch.randn(rows, depth), torch.randn(columns, depth)
         check(tuned, lambda a, b: F.linear(a, b).sum(0), x, weight)
-
-    if running_engine().driver.is_host:
-        assert len(re.findall(r"winograd \d", capfd.readouterr().err)) == 3
 
 
 @ON_CPU

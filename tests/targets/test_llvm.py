@@ -54,8 +54,8 @@ def test_a_step_compiles_for_other_processors(device, restart, instructions, tri
     assert compiler.compile(walker_source(triple))
     assembly = "".join(map(compiler.assembly, sources))
     straight_runs = re.split(r"^\.?LBB\w+:|^\s+(?:j\w+|b\.\w+)\s", assembly, flags=re.MULTILINE)
-    # An optimizer's update multiplies as often, but it also takes roots.
-    straight_runs = [run for run in straight_runs if "sqrt" not in run]
+    # An optimizer's update multiplies as often but takes roots, and Winograd's transforms subtract.
+    straight_runs = [run for run in straight_runs if not re.search(r"sqrt|subps|fsub", run)]
     inner_loop = max(straight_runs, key=lambda run: len(re.findall(multiply_add, run)))
     assert len(re.findall(multiply_add, inner_loop)) >= BY_NAME[instructions].accumulators
     spill = r"%[xyz]mm.*\(%rsp|\(%rsp.*%[xyz]mm|\bq\d+, \[sp"

@@ -51,7 +51,7 @@ def _normalized(
 def _per_channel(x: Value, *vectors: Value | None) -> list[Value | None]:
     """Each vector, shaped to broadcast over dimension 1."""
     op.require_floats(x, *vectors)
-    require(x.rank >= 2 and not x.is_empty, "this shape")
+    require(x.rank >= 2, "this shape")
     require(all(not v or ix.same_shape(v.shape, x.shape[1:2]) for v in vectors), "these shapes")
     return [v and op.reshape(v, (x.shape[1], *[1] * (x.rank - 2))) for v in vectors]
 
@@ -68,6 +68,7 @@ def batch_norm(
     momentum: Expr,
     eps: Expr,
 ) -> Outcome:
+    require(not x.is_empty, "an empty tensor")
     scale, shift, mean, variance = _per_channel(x, weight, bias, running_mean, running_variance)
     require((mean is None) == (variance is None), "one running statistic without the other")
     if not training:
@@ -110,6 +111,7 @@ def batch_norm_backward(
     op.require_floats(grad, x)
     require(ix.same_shape(grad.shape, x.shape), "a gradient of this shape")
     statistics = (saved_mean, saved_inverse) if training else (running_mean, running_variance)
+    require(not x.is_empty, "an empty tensor")
     scale, mean, spread = _per_channel(x, weight, *statistics)
     require(mean is not None and spread is not None, "no statistics")
     assert mean and spread
