@@ -6,7 +6,9 @@ element is made. So a contraction or a reduction gains an epilogue, and maps sha
 
 from __future__ import annotations
 
+import bisect
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gingham.graph import expr as ex
@@ -14,7 +16,7 @@ from gingham.graph import index as ix
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index, Shape
 from gingham.graph.limits import Limits
-from gingham.graph.values import Computed, Contract, Map, Reduce, Scatter, Value
+from gingham.graph.values import Computed, Contract, Map, Pause, Reduce, Scatter, Value
 
 # Bounds the time to compile one kernel. An optimizer's update has well under 100 nodes.
 MAX_NODES = 400
@@ -41,6 +43,8 @@ class Group:
     bit: int
     ancestors: int = 0
     after: set[Group] = field(default_factory=set)
+    # How many pauses come before it. No ancestor's is greater.
+    phase: int = 0
 
     @property
     def anchor(self) -> Reduce | Scatter | None:
@@ -67,8 +71,8 @@ class Groups:
         self.maker: dict[Value, Group] = {}
         self._next_bit = 1
 
-    def add(self, value: Computed, body: Expr) -> Group:
-        group = Group(value.axes, [Stage(value, value.indices, body)], self._next_bit)
+    def add(self, value: Computed, body: Expr, phase: int) -> Group:
+        group = Group(value.axes, [Stage(value, value.indices, body)], self._next_bit, phase=phase)
         self._next_bit <<= 1
         operands = [source for source, _ in group.reads()]
         if isinstance(value, Scatter) and value.base:
@@ -81,8 +85,8 @@ class Groups:
         return group
 
     def try_order(self, earlier: set[Group], later: Group) -> bool:
-        """Make `later` run after all of `earlier`, unless one of them needs it."""
-        if any(group.ancestors & later.bit for group in earlier):
+        """Make `later` run after all of `earlier`, unless one needs it or is in a later phase."""
+        if any(group.ancestors & later.bit or group.phase > later.phase for group in earlier):
             return False
         later.after |= earlier
         gained = 0
@@ -107,11 +111,21 @@ class Groups:
                 if guest in group.after:
                     group.after = group.after - {guest} | {host}
 
+    def postpone(self, pauses: Sequence[Pause]) -> None:
+        """Leave for the last phase what no pause needs: only there can it be done in place."""
+        needed = 0
+        for pause in pauses:
+            for value in [*pause.flags, *(output.value for output in pause.shown)]:
+                needed |= self.maker[value].ancestors | self.maker[value].bit
+        for group in self.all:
+            if not group.bit & needed:
+                group.phase = len(pauses)
+
     def in_order(self) -> list[Group]:
         """Run each group as near as possible to where the user's code had it."""
 
-        def entry(group: Group) -> tuple[int, int, Group]:
-            return (group.anchor or group.stages[-1].value).serial, group.bit, group
+        def entry(group: Group) -> tuple[int, int, int, Group]:
+            return group.phase, (group.anchor or group.stages[-1].value).serial, group.bit, group
 
         waiting = {group: len(group.after) for group in self.all}
         followers: dict[Group, list[Group]] = {group: [] for group in self.all}
@@ -121,7 +135,7 @@ class Groups:
         ready = sorted(entry(group) for group in self.all if not group.after)
         order = []
         while ready:
-            order.append(heapq.heappop(ready)[2])
+            order.append(heapq.heappop(ready)[-1])
             for follower in followers[order[-1]]:
                 waiting[follower] -= 1
                 if not waiting[follower]:
@@ -130,22 +144,25 @@ class Groups:
         return order
 
 
-def fuse(bodies: dict[Computed, Expr], alone: set[Value], limits: Limits | None) -> Groups:
+def fuse(
+    bodies: dict[Computed, Expr], alone: set[Value], limits: Limits | None, pauses: Sequence[Pause]
+) -> Groups:
     """Group the stored values. Those in `alone` stay alone, as all do if `limits` is None."""
-    groups = Groups()
+    groups, phase_ends = Groups(), [pause.serial for pause in pauses]
     for value, body in bodies.items():
-        groups.add(value, body)
+        groups.add(value, body, bisect.bisect(phase_ends, value.serial))
         if limits is None or not isinstance(value, Map) or value in alone:
             continue
         sources = {source for source, _ in ex.loads_in([body]) if source in groups.maker}
         for source in sorted(sources, key=lambda source: -source.serial):
             _try_merge(groups, value, source, limits)
+    groups.postpone(pauses)
     return groups
 
 
 def _try_merge(groups: Groups, reader: Map, source: Value, limits: Limits) -> None:
     consumer, producer = groups.maker[reader], groups.maker[source]
-    if consumer is producer or isinstance(source, Scatter):
+    if consumer is producer or consumer.phase != producer.phase or isinstance(source, Scatter):
         return
     if consumer.anchor and producer.anchor:
         return

@@ -1,6 +1,6 @@
 """The passes in order: from a graph of values to kernels over buffers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gingham.graph.fusion import fuse
 from gingham.graph.inlining import inline
@@ -8,32 +8,43 @@ from gingham.graph.kernel import Buffer, Kernel, merge_dense_axes, split_divided
 from gingham.graph.layout import choose_layouts
 from gingham.graph.limits import Limits
 from gingham.graph.placement import Placement
-from gingham.graph.values import Computed, Graph, reachable
+from gingham.graph.values import Computed, Graph, Output, reachable
 
 
 @dataclass(frozen=True)
 class Fused:
-    """No kernel writes to an input's memory until every check has passed."""
+    """No kernel writes to an input's memory until every check and every pause has passed."""
 
     kernels: list[Kernel]
     # Storage slot -> the buffer that holds its contents afterwards.
     outputs: dict[int, Buffer]
     # The flag of each check -> its op's position on the tape.
     checks: dict[Buffer, int]
+    # For each pause: how many kernels come before it, and by slot what the host reads there.
+    pauses: list[tuple[int, dict[int, Buffer]]] = field(default_factory=list)
 
 
 def fuse_graph(graph: Graph, limits: Limits, fusion: bool = True) -> Fused:
     flags = [check.failed for check in graph.checks]
-    roots = [output.value for output in graph.outputs] + flags
+    roots = [output.value for output in graph.outputs + graph.shown] + flags
     if fusion:
-        groups = fuse(inline(roots, limits), set(flags), limits)
+        groups = fuse(inline(roots, limits), set(flags), limits, graph.pauses)
     else:
         bodies = {value: value.body for value in reachable(roots) if isinstance(value, Computed)}
-        groups = fuse(bodies, set(flags), None)
+        groups = fuse(bodies, set(flags), None, graph.pauses)
     placement = Placement(graph, groups)
-    kernels = [split_divided_axes(placement.kernel(group)) for group in groups.in_order()]
+    order = groups.in_order()
+    kernels = [split_divided_axes(placement.kernel(group)) for group in order]
+
+    def buffers(outputs: list[Output]) -> dict[int, Buffer]:
+        return {output.slot: placement.array(output.value).buffer for output in outputs}
+
     return Fused(
         [merge_dense_axes(kernel) for kernel in choose_layouts(kernels, limits)],
-        {output.slot: placement.array(output.value).buffer for output in graph.outputs},
+        buffers(graph.outputs),
         {placement.array(check.failed).buffer: check.position for check in graph.checks},
+        [
+            (sum(group.phase <= phase for group in order), buffers(pause.shown))
+            for phase, pause in enumerate(graph.pauses)
+        ],
     )

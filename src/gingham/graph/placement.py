@@ -45,7 +45,9 @@ class Placement:
     def __init__(self, graph: Graph, groups: Groups) -> None:
         self._groups = groups
         self._arrays: dict[Value, Array] = {}
-        self._kept = {item.value for item in graph.outputs} | {c.failed for c in graph.checks}
+        self._kept = {item.value for item in graph.outputs + graph.shown}
+        self._kept |= {check.failed for check in graph.checks}
+        self._last_phase = len(graph.pauses)
         self._checks = {groups.maker[check.failed] for check in graph.checks}
         self._overwritten: set[Value] = set()
         self._readers: defaultdict[Value, set[Group]] = defaultdict(set)
@@ -58,6 +60,8 @@ class Placement:
         self._inputs = {value.slot: value for value in self._readers if isinstance(value, Input)}
         for group in scatters:
             self._place_scatter(group)
+        for output in graph.shown:
+            self.array(output.value).strides = output.strides
         for output in graph.outputs:
             self.array(output.value).strides = output.strides
             self._try_in_place(output)
@@ -76,6 +80,9 @@ class Placement:
             return False
         earlier = self._readers[old] - {writer}
         if self.array(old).buffer.slot is not None:
+            # A program may be given up at any pause.
+            if writer.phase < self._last_phase:
+                return False
             earlier |= self._checks
         if not self._groups.try_order(earlier, writer):
             return False
@@ -93,7 +100,7 @@ class Placement:
         safe = all(indices == stage.indices and not collides for indices in own_reads)
         if not (safe and self._try_overwrite(base, group)):
             duplicate = Map(base.shape, *_whole_load(base))
-            copier = self._groups.add(duplicate, duplicate.body)
+            copier = self._groups.add(duplicate, duplicate.body, group.phase)
             self._groups.try_order({copier}, group)
             for source, _ in copier.reads():
                 self._readers[source].add(copier)

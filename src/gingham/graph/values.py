@@ -20,6 +20,10 @@ from gingham.graph.index import Axis, Index, Shape
 _serials = itertools.count()
 
 
+def next_serial() -> int:
+    return next(_serials)
+
+
 def make_axes(shape: Shape, prefix: str = "i") -> tuple[tuple[Axis, ...], Shape]:
     """The axes that run over `shape`, and each dimension's index. Size 1 needs no axis."""
     axes = [None if size == 1 else Axis(f"{prefix}{dim}", size) for dim, size in enumerate(shape)]
@@ -31,7 +35,7 @@ class Value:
         self.shape = shape
         self.dtype = dtype
         # Operands are made first, so serials are a topological order.
-        self.serial = next(_serials)
+        self.serial = next_serial()
         self.name = ix.unique_name("v")
         # Values made from this one that a later op may want again, by a key of its choosing.
         self.derived: dict[Hashable, Value] = {}
@@ -135,10 +139,28 @@ class Check:
     failed: Value
 
 
+@dataclass(frozen=True)
+class Pause:
+    """A place where the program stops for the host to read `shown`. It ends one *phase*.
+
+    By then `flags` have been checked and no input has been changed. Values from `serial` on may
+    depend on inputs and scalars that are not known until afterwards.
+    """
+
+    serial: int
+    shown: list[Output]
+    flags: list[Value]
+
+
 @dataclass
 class Graph:
     outputs: list[Output] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    pauses: list[Pause] = field(default_factory=list)
+
+    @property
+    def shown(self) -> list[Output]:
+        return [output for pause in self.pauses for output in pause.shown]
 
 
 def compute(shape: Iterable[Index], body: Callable[[Shape], Expr]) -> Map:

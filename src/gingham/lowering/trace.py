@@ -5,7 +5,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from gingham.graph.index import Index
-from gingham.graph.values import Check, Computed, Graph, Input, Output, Value, copy
+from gingham.graph.values import (
+    Check,
+    Computed,
+    Graph,
+    Input,
+    Output,
+    Pause,
+    Value,
+    copy,
+    next_serial,
+)
 from gingham.lowering.calls import Call
 from gingham.lowering.halves import narrow, stored_type, widen, working_type
 from gingham.lowering.storages import SymbolicView, Version, read, write
@@ -20,6 +30,8 @@ class Trace(NamedTuple):
     # By slot: whether the storage has contents now, and whether new ones are wanted afterwards.
     has_contents: tuple[bool, ...]
     is_wanted: tuple[bool, ...]
+    # Where the program stops for the host: after how many calls, and the slots that are read.
+    pauses: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     @property
     def structure(self) -> Hashable:
@@ -32,13 +44,15 @@ class Trace(NamedTuple):
     @property
     def descriptions(self) -> list[str]:
         slots = ((n, self.has_contents[n], self.is_wanted[n]) for n in self.slots)
-        return [f"{c.text} {list(itertools.islice(slots, len(c.views)))}" for c in self.calls]
+        ops = [f"{c.text} {list(itertools.islice(slots, len(c.views)))}" for c in self.calls]
+        return ops + [f"pause {pause}" for pause in self.pauses]
 
     def graph(self, numbers: Sequence[Index]) -> Graph:
         """Lower every call, with `numbers` in place of the trace's own."""
         graph = Graph()
         versions: dict[int, Version | None] = {}
         remaining, slots, first_scalar = iter(numbers), iter(self.slots), 0
+        pauses = dict(self.pauses)
         for position, call in enumerate(self.calls):
             sizes = list(itertools.islice(remaining, call.size_count))
             tensors = [(next(slots), view) for view in _symbolic_views(call, remaining)]
@@ -48,6 +62,9 @@ class Trace(NamedTuple):
             flags = _lower(call, tensors, versions, first_scalar, sizes)
             graph.checks += [Check(position, flag) for flag in flags]
             first_scalar += call.scalar_count
+            if position + 1 in pauses:
+                shown = list(_copies(pauses[position + 1], versions))
+                graph.pauses.append(Pause(next_serial(), shown, [c.failed for c in graph.checks]))
         graph.outputs += self._outputs(versions)
         return graph
 
@@ -63,6 +80,13 @@ class Trace(NamedTuple):
                 value = copy(version.value) if version.value in claimed else version.value
                 claimed.add(value)
                 yield Output(slot, value, version.strides)
+
+
+def _copies(slots: Sequence[int], versions: dict[int, Version | None]) -> Iterator[Output]:
+    """Of the slots that have been written. The originals stay free to take any layout."""
+    for slot in slots:
+        if (version := versions.get(slot)) and isinstance(version.value, Computed):
+            yield Output(slot, copy(version.value), version.strides)
 
 
 def _symbolic_views(call: Call, numbers: Iterator[Index]) -> Iterator[SymbolicView]:

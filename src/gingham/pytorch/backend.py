@@ -16,12 +16,12 @@ class Backend:
     engine: Engine
     storages: Storages
 
-    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+    def read(self, tensor: torch.Tensor, cause: str) -> torch.Tensor:
         """A device tensor on the CPU, good until the next flush. Only its own span is fetched."""
         start = int(tensor.storage_offset()) * tensor.itemsize
         nbytes = extent(tensor.shape, tensor.stride()) * tensor.itemsize
         span = (start, start + nbytes) if nbytes else (0, 0)
-        contents = self.engine.host_bytes(payload_of(tensor), *span)
+        contents = self.engine.read(payload_of(tensor), *span, cause)
         return host_twin(tensor, as_storage(contents), offset=0)
 
     def resize_storage(self, storage: Any, nbytes: int) -> Any:

@@ -1,19 +1,20 @@
 """The engine: all of the device's state, and the step from recorded ops to their results."""
 
-import struct
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gingham.errors import GinghamError
+from gingham.lowering.trace import Trace
 from gingham.pytorch import interrupts
 from gingham.pytorch.payload import Payload
 from gingham.pytorch.signatures import Signature, torch_dtype
-from gingham.pytorch.tape import Entry, after_failure, trace_of
+from gingham.pytorch.speculation import PausedRun, Speculator
+from gingham.pytorch.tape import Entry, after_failure, scalars_of, trace_of
 from gingham.runtime.disk_cache import DiskCache
 from gingham.runtime.journal import Detail, Journal
 from gingham.runtime.pool import Allocation, Pool
@@ -44,6 +45,7 @@ class Engine:
         disk = DiskCache(settings.cache_dir)
         tuner = Tuner(driver, disk, self.journal, settings.tuning_seconds)
         self._programs = ProgramCache(driver, disk, tuner, self.journal, settings.fusion)
+        self._speculator = Speculator(self._programs, self.pool, self.journal)
         self._queued: _Queued | None = None
         self.generator = torch.default_generator.clone_state().manual_seed(torch.initial_seed())
         # By description: the signature, or why the op has none.
@@ -70,25 +72,39 @@ class Engine:
             self.cut(cause)
             self.settle()
 
-    def flush_to_read(self, payload: Payload, cause: str) -> None:
-        """Keras reads one step's logs from another thread, which must not split the next step."""
-        if payload.is_pending or self.tape_owner == threading.get_ident():
-            self.flush(cause)
+    def read(self, payload: Payload, start: int, stop: int, cause: str) -> Bytes:
+        """The storage as the tape leaves it. The bytes are not to be changed, or kept."""
+        # Keras reads one step's logs from another thread, which must not split the next step.
+        if not payload.is_pending and self.tape_owner != threading.get_ident():
+            return self.host_bytes(payload, start, stop)
+        if self.tape_has_backward or self.backward_depth or not self.driver.is_host:
+            self.cut(cause)
+        elif not (self.tape and (paused := self._speculator.pause(self.tape, payload))):
+            self.cut(cause, early_read=payload)
+        elif payload.is_pending:
+            require_contents(payload)
+            memory = paused.shown[payload].memory
+            return self.driver.fetch(memory, start, min(stop, payload.nbytes))()
+        return self.host_bytes(payload, start, stop)
 
-    def cut(self, cause: str) -> None:
+    def cut(self, cause: str, early_read: Payload | None = None) -> None:
         """Like `flush`, but a GPU is not waited for: its failure raises at the next of either."""
         with self.lock:
+            ends_step = self.tape_has_backward or self.backward_depth > 0
             self.uploaded_bytes = 0
             self.tape_has_backward = False
             if not self.tape:
+                self._speculator.at_empty_cut(early_read)
                 return
             self.settle()
             entries = self.tape[:]
             if self.journal.level:
                 self.journal.tell(Detail.EVENTS, f"cut after {len(entries)} ops: {cause}")
             review = self.auditor and self.auditor(entries)
+            trace, payloads = trace_of(entries, keep=())
+            paused = self._speculator.at_cut(trace, payloads, early_read, ends_step)
             try:
-                self._run(entries, is_tape=True)
+                self._run(entries, trace, payloads, is_tape=True, paused=paused)
             except CheckFailedError as failure:
                 raise self._salvage(entries, failure.position) from None
             except Exception as error:
@@ -97,6 +113,7 @@ class Engine:
             if review:
                 self.settle()
                 review()
+            self._speculator.plan_ahead()
 
     def settle(self) -> None:
         """Hear from the queued program. If it failed, it is put back before the ops since."""
@@ -116,16 +133,24 @@ class Engine:
             interrupts.release()
 
     def _run(
-        self, entries: Sequence[Entry], keep: Collection[Payload] = (), is_tape: bool = False
+        self,
+        entries: Sequence[Entry],
+        trace: Trace,
+        payloads: list[Payload],
+        is_tape: bool = False,
+        paused: PausedRun | None = None,
     ) -> None:
-        trace, payloads = trace_of(entries, keep)
-        program = self._programs.get(trace)
-        layout = "".join([entry.signature.scalar_format for entry in entries])
-        scalars = struct.pack(layout, *[number for entry in entries for number in entry.scalars])
-        inputs = [payloads[slot].allocation for slot in program.input_slots]
+        program = paused.program if paused else self._programs.get(trace)
+        scalars = scalars_of(entries)
+        inputs: list[Any] = [payloads[slot].allocation for slot in program.input_slots]
         interrupts.hold()
         try:
-            outputs, verdict = program.run(inputs, scalars, self.pool, self.journal)  # type: ignore[arg-type]
+            if paused:
+                outputs, verdict = program.finish(
+                    paused.phase, inputs, scalars, paused.workspace, self.journal
+                )
+            else:
+                outputs, verdict = program.run(inputs, scalars, self.pool, self.journal)
             if verdict and is_tape:
                 written = [(p, p.allocation) for p in payloads if p.is_pending]
                 self._queued = _Queued(verdict, entries, written)
@@ -156,8 +181,9 @@ class Engine:
         try:
             while remaining:
                 before, rest = remaining[:failed], remaining[failed:]
+                keep = {payload for entry in rest for payload in entry.operands}
                 try:
-                    self._run(before, keep={p for entry in rest for p in entry.operands})
+                    self._run(before, *trace_of(before, keep))
                 except CheckFailedError as earlier:
                     failed = earlier.position
                     continue

@@ -13,10 +13,10 @@ import torch
 from gingham.pytorch.core import Engine
 from gingham.pytorch.payload import Payload, is_ours, payload_of
 from gingham.pytorch.signatures import Signature
+from gingham.pytorch.tape import MAX_OPS
 
 # Work outside autograd is cut past this many ops, as soon as it comes round to its first op.
 LOOP_OPS = 128
-MAX_OPS = 4096
 # The tape keeps the batches that were uploaded for it.
 MAX_UPLOADED_BYTES = 256 << 20
 # Fewer ops than this are not a batch's worth of inference.

@@ -1,11 +1,14 @@
 """The ops that have been recorded and not yet run."""
 
+import struct
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gingham.lowering.trace import Trace
 from gingham.pytorch.payload import Payload
 from gingham.pytorch.signatures import Signature
+
+MAX_OPS = 4096
 
 
 class Entry(NamedTuple):
@@ -38,6 +41,11 @@ def trace_of(entries: Sequence[Entry], keep: Collection[Payload]) -> tuple[Trace
         tuple([p.is_pending and (p.owner() is not None or p in keep) for p in slots]),
     )
     return trace, list(slots)
+
+
+def scalars_of(entries: Sequence[Entry]) -> bytes:
+    layout = "".join([entry.signature.scalar_format for entry in entries])
+    return struct.pack(layout, *[number for entry in entries for number in entry.scalars])
 
 
 def after_failure(failed: Entry, later: Sequence[Entry]) -> tuple[list[Entry], set[Payload]]:

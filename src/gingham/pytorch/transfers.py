@@ -164,8 +164,8 @@ class Transfers:
             source = torch.tensor(source, dtype=target.dtype, device="cpu")
         with engine.lock:
             if not is_ours(target):
-                with self._reading(source, "a tensor is read"):
-                    target.copy_(backend.read(source))
+                with self._timing_a_read():
+                    target.copy_(backend.read(source, "a tensor is read"))
             elif not is_ours(source):
                 self._upload(target, source)
             elif any(x.is_neg() or x.is_conj() for x in (target, source)):
@@ -175,11 +175,10 @@ class Transfers:
         return target
 
     @contextlib.contextmanager
-    def _reading(self, tensor: Tensor, cause: str) -> Iterator[None]:
+    def _timing_a_read(self) -> Iterator[None]:
         engine, start = self._backend.engine, time.perf_counter()
         # A longer tape is work that had to run anyway.
         costs = engine.journal.costs if len(engine.tape) < BATCH_OPS else None
-        engine.flush_to_read(payload_of(tensor), cause)
         yield
         if costs:
             costs.add(READS, min(time.perf_counter() - start, LONGEST_READ_SECONDS))
@@ -207,11 +206,11 @@ class Transfers:
         engine.commit(payload, contents)
 
     def item(self, tensor: Tensor) -> Any:
-        engine = self._backend.engine
-        with engine.lock, self._reading(tensor, "a number is read"):
+        engine, cause = self._backend.engine, "a number is read"
+        with engine.lock, self._timing_a_read():
             numpy_type = _NUMPY_TYPES.get(tensor.dtype)
             if numpy_type is None or tensor.numel() != 1:
-                return aten._local_scalar_dense.default(self._backend.read(tensor))
+                return aten._local_scalar_dense.default(self._backend.read(tensor, cause))
             start = int(tensor.storage_offset()) * tensor.itemsize
-            contents = engine.host_bytes(payload_of(tensor), start, start + tensor.itemsize)
+            contents = engine.read(payload_of(tensor), start, start + tensor.itemsize, cause)
             return contents.view(numpy_type).item()

@@ -1,8 +1,9 @@
 """A plan is a graph's compiled launches. A program is a plan with its sizes known."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gingham.graph import index as ix
 from gingham.graph.index import Index, Symbol
@@ -11,7 +12,7 @@ from gingham.graph.memory import Lifetime, plan_memory
 from gingham.loops.ir import Argument, ScalarArgument
 from gingham.runtime.journal import Detail, Journal
 from gingham.runtime.pool import Allocation, Pool
-from gingham.targets.driver import Address, BoundLaunch, Bytes, Driver, Executable
+from gingham.targets.driver import Address, BoundLaunch, Bytes, Driver, Executable, Memory
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class Plan:
     checks: dict[Buffer, int] = field(default_factory=dict)
     # Where a device that does not stop at a failed check tells of it.
     status: Buffer | None = None
+    # For each pause: how many launches come before it, and by slot what the host reads there.
+    pauses: list[tuple[int, dict[int, Buffer]]] = field(default_factory=list)
+
+
+class Workspace(NamedTuple):
+    """All of a run's memory besides its inputs. The next program to run takes the arenas over."""
+
+    fresh: list[Allocation]
+    arenas: list[Memory]
 
 
 class CheckFailedError(Exception):
@@ -61,6 +71,7 @@ class Program:
         self._plan, self._sizes, self._driver = plan, sizes, driver
         lifetimes = self._lifetimes()
         kept = {*plan.outputs.values(), plan.status}
+        kept.update(buffer for _, shown in plan.pauses for buffer in shown.values())
         inputs = {buffer: buffer.slot for buffer in lifetimes if buffer.slot is not None}
         fresh = [buffer for buffer in lifetimes if buffer in kept and buffer not in inputs]
         temporaries = [b for b in lifetimes if b not in kept and b not in inputs]
@@ -81,7 +92,13 @@ class Program:
         self._outputs = [(slot, addresses[b].region) for slot, b in plan.outputs.items()]
         self._status = plan.status and addresses[plan.status]
         self._launches = [self._bind(launch, addresses) for launch in plan.launches]
-        self._executable: Executable | None = None
+        ends = [0, *(end for end, _ in plan.pauses), len(plan.launches)]
+        self._phases = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        self._shown = [
+            {slot: addresses[buffer].region - len(inputs) for slot, buffer in shown.items()}
+            for _, shown in plan.pauses
+        ]
+        self._executables: list[Executable] = []
 
     def _bytes(self, buffer: Buffer) -> int:
         return ix.evaluate(buffer.numel, self._sizes) * buffer.dtype.size
@@ -119,32 +136,69 @@ class Program:
         self, inputs: Sequence[Allocation], scalars: bytes, pool: Pool, journal: Journal
     ) -> tuple[list[tuple[int, Allocation]], Verdict | None]:
         """Returns the memory of each wanted slot. All of it is allocated before the launch."""
-        allocations = [*inputs, *map(pool.allocate, self._fresh_bytes)]
-        regions = [item.memory for item in allocations] + pool.arenas(self._arena_bytes)
-        if self._executable is None:
-            # Only now, since work too large for the memory could be too large to lay out.
-            self._executable = self._driver.link(self._launches, len(regions))
-        times: list[float] | None = [] if journal.shows(Detail.PROFILE) else None
-        failed = self._executable.run(regions, scalars, times)
-        journal.launches += len(self._plan.launches) if failed is None else failed + 1
-        if times:
-            journal.tell(Detail.PROFILE, self._profile(times))
-        if failed is not None:
-            flag = self._flag_of(self._plan.launches[failed])
-            assert flag
-            raise CheckFailedError(self._plan.checks[flag])
+        return self.finish(0, inputs, scalars, self.reserve(pool), journal)
+
+    def reserve(self, pool: Pool) -> Workspace:
+        fresh = list(map(pool.allocate, self._fresh_bytes))
+        return Workspace(fresh, pool.arenas(self._arena_bytes))
+
+    def advance(
+        self,
+        phase: int,
+        inputs: Sequence[Allocation | None],
+        scalars: bytes,
+        workspace: Workspace,
+        journal: Journal,
+    ) -> dict[int, Allocation]:
+        """Run a phase that ends in a pause, and return by slot what the host may read there.
+
+        It needs no input or scalar that only later ops have.
+        """
+        unknown = self._driver.allocate(0)
+        regions = [item.memory if item else unknown for item in (*inputs, *workspace.fresh)]
+        self._launch(phase, regions + workspace.arenas, scalars, journal)
+        return {slot: workspace.fresh[number] for slot, number in self._shown[phase].items()}
+
+    def finish(
+        self,
+        first_phase: int,
+        inputs: Sequence[Allocation],
+        scalars: bytes,
+        workspace: Workspace,
+        journal: Journal,
+    ) -> tuple[list[tuple[int, Allocation]], Verdict | None]:
+        allocations = [*inputs, *workspace.fresh]
+        regions = [item.memory for item in allocations] + workspace.arenas
+        for phase in range(first_phase, len(self._phases)):
+            self._launch(phase, regions, scalars, journal)
         verdict = None
         if status := self._status:
             journal.bytes_to_host += status.nbytes
             verdict = Verdict(self._driver.fetch(regions[status.region], 0, status.nbytes))
         return [(slot, allocations[number]) for slot, number in self._outputs], verdict
 
-    def _profile(self, times: list[float]) -> str:
+    def _launch(self, phase: int, regions: list[Memory], scalars: bytes, journal: Journal) -> None:
+        if not self._executables:
+            # Only now, since work too large for the memory could be too large to lay out.
+            link = self._driver.link
+            self._executables = [link(self._launches[span], len(regions)) for span in self._phases]
+        span = self._phases[phase]
+        times: list[float] | None = [] if journal.shows(Detail.PROFILE) else None
+        failed = self._executables[phase].run(regions, scalars, times)
+        journal.launches += span.stop - span.start if failed is None else failed + 1
+        if times:
+            journal.tell(Detail.PROFILE, self._profile(self._plan.launches[span], times))
+        if failed is not None:
+            flag = self._flag_of(self._plan.launches[span.start + failed])
+            assert flag
+            raise CheckFailedError(self._plan.checks[flag])
+
+    def _profile(self, launches: list[CompiledLaunch], times: list[float]) -> str:
         lines = [
             f"{len(times)} launches in {sum(times) * 1e3:.3f} ms",
             f"{'ms':>10}{'GFLOP/s':>10}{'GB/s':>8}  kernel",
         ]
-        for launch, seconds in zip(self._plan.launches, times, strict=False):
+        for launch, seconds in zip(launches, times, strict=False):
             buffers = [item for item in launch.arguments if isinstance(item, Buffer)]
             updated = [buffer for buffer in launch.written if buffer.slot is not None]
             traffic = sum(map(self._bytes, buffers + updated)) / seconds / 1e9

@@ -5,12 +5,14 @@ import gc
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from gingham.graph.index import Index
-from gingham.graph.passes import fuse_graph
+from gingham.graph.kernel import Buffer
+from gingham.graph.passes import Fused, fuse_graph
 from gingham.graph.values import Graph
+from gingham.loops.ir import Launch
 from gingham.runtime.costs import PLANS
 from gingham.runtime.disk_cache import DiskCache
 from gingham.runtime.journal import Detail, Journal
@@ -42,7 +44,7 @@ class Source(Protocol):
 
     @property
     def descriptions(self) -> list[str]:
-        """One for each op, and the same in every process."""
+        """One for each op and each pause, and the same in every process."""
 
     def graph(self, numbers: Sequence[Index]) -> Graph: ...
 
@@ -121,11 +123,25 @@ class ProgramCache:
             for kernel in fused.kernels:
                 self._journal.tell(Detail.IR, f"fused kernel\n{kernel}")
         while True:
-            launches, status = self._driver.schedule(fused, self._judge)
+            launches, status, pauses = self._schedule(fused)
             try:
                 compiled = self._kernels.compiled(launches)
             except UnfitKernelError as error:
                 self._journal.tell(Detail.EVENTS, f"schedule again: {error}")
                 error.avoid()
                 continue
-            return Plan(compiled, fused.outputs, fused.checks, status)
+            return Plan(compiled, fused.outputs, fused.checks, status, pauses)
+
+    def _schedule(
+        self, fused: Fused
+    ) -> tuple[list[Launch], Buffer | None, list[tuple[int, dict[int, Buffer]]]]:
+        """Each phase by itself, so that no launch straddles a pause."""
+        launches: list[Launch] = []
+        pauses, start = [], 0
+        for end, shown in [*fused.pauses, (len(fused.kernels), {})]:
+            phase = replace(fused, kernels=fused.kernels[start:end])
+            scheduled, status = self._driver.schedule(phase, self._judge)
+            launches += scheduled
+            pauses.append((len(launches), shown))
+            start = end
+        return launches, status, pauses[:-1]

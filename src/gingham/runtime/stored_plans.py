@@ -49,13 +49,14 @@ class StoredPlans:
         ]
         outputs = [(slot, number(buffer)) for slot, buffer in plan.outputs.items()]
         checks = [(number(buffer), position) for buffer, position in plan.checks.items()]
-        stored = [list(map(_fields, numbers)), launches, outputs, checks]
+        pauses = [(end, [(s, number(b)) for s, b in shown.items()]) for end, shown in plan.pauses]
+        stored = [list(map(_fields, numbers)), launches, outputs, checks, pauses]
         self._disk.write(key, json.dumps(stored).encode())
 
     def read(self, key: str) -> Plan | None:
         if (text := self._disk.read(key)) is None:
             return None
-        fields, rows, outputs, checks = json.loads(text)
+        fields, rows, outputs, checks, pauses = json.loads(text)
         items = [_argument(*each) for each in fields]
         launches = []
         for label, kernel_key, local_bytes, tasks, flops, *numbers in rows:
@@ -69,6 +70,7 @@ class StoredPlans:
             launches,
             {slot: items[n] for slot, n in outputs},
             {items[n]: position for n, position in checks},
+            pauses=[(end, {slot: items[n] for slot, n in shown}) for end, shown in pauses],
         )
 
 
