@@ -8,8 +8,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from gingham.graph import expr as ex
+from gingham.graph.dtypes import int32
 from gingham.graph.index import Index
-from gingham.graph.kernel import Buffer
+from gingham.graph.kernel import Buffer, Kernel, Store
 from gingham.graph.passes import Fused, fuse_graph
 from gingham.graph.values import Graph
 from gingham.loops.ir import Launch
@@ -135,13 +137,22 @@ class ProgramCache:
     def _schedule(
         self, fused: Fused
     ) -> tuple[list[Launch], Buffer | None, list[tuple[int, dict[int, Buffer]]]]:
-        """Each phase by itself, so that no launch straddles a pause."""
+        """The driver is shown every kernel, since it may track what a buffer holds.
+
+        A marker stands at each pause, so that the kernels on its two sides are not joined.
+        """
+        kernels, markers = list(fused.kernels), {}
+        for end, shown in reversed(fused.pauses):
+            marker = Buffer(int32, 1)
+            markers[marker] = shown
+            kernels.insert(end, Kernel((), None, (Store(marker, (0,), ex.const(0, int32)),)))
+        scheduled, status = self._driver.schedule(replace(fused, kernels=kernels), self._judge)
         launches: list[Launch] = []
-        pauses, start = [], 0
-        for end, shown in [*fused.pauses, (len(fused.kernels), {})]:
-            phase = replace(fused, kernels=fused.kernels[start:end])
-            scheduled, status = self._driver.schedule(phase, self._judge)
-            launches += scheduled
-            pauses.append((len(launches), shown))
-            start = end
-        return launches, status, pauses[:-1]
+        pauses = []
+        for launch in scheduled:
+            if ends := [markers[buffer] for buffer in launch.written if buffer in markers]:
+                pauses.append((len(launches), ends[0]))
+            else:
+                launches.append(launch)
+        assert len(pauses) == len(fused.pauses)
+        return launches, status, pauses
