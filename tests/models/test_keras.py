@@ -43,6 +43,46 @@ def test_fit_evaluate_predict_save_and_load(device_id, tmp_path):
         assert_same(torch.tensor(ours[name]), torch.tensor(stock[name]))
 
 
+def test_repeated_steps_give_what_calling_each_would(tmp_path):
+    code = """
+        import gingham, numpy as np, torch
+        gingham.configure_keras()
+        import keras
+        from keras import layers
+        from gingham.pytorch.capture import Captured
+
+        repeats, again = [], Captured._again
+        Captured._again = lambda *given: repeats.append(1) or again(*given)
+        x, y = np.random.rand(98, 6).astype("float32"), np.random.randint(3, size=98)
+
+        def meddle(epoch, logs):
+            model.optimizer.learning_rate /= 2
+            model.optimizer.beta_1, model.layers[2].rate = 0.5, 0.1
+
+        def train(is_eager, *more):
+            global model
+            keras.utils.set_random_seed(1)
+            parts = layers.Dense(9, "tanh"), layers.BatchNormalization(), layers.Dropout(0.5)
+            model = keras.Sequential([keras.Input((6,)), *parts, *more, layers.Dense(3, "softmax")])
+            loss = "sparse_categorical_crossentropy"
+            model.compile("adam", loss, metrics=["accuracy"], run_eagerly=is_eager)
+            callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=meddle)]
+            repeats.clear()
+            history = model.fit(x, y, 12, 2, 0, callbacks, validation_data=(x, y), shuffle=False)
+            gradients = [weight.value.grad.cpu().numpy() for weight in model.trainable_weights]
+            return [*history.history.values(), *model.get_weights(), *gradients], len(repeats)
+
+        (repeated, count), (called, none) = train(False), train(True)
+        assert count == 12 and none == 0, count
+        for found, wanted in zip(repeated, called, strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-6)
+        calls = []
+        assert train(False, layers.Lambda(lambda x: calls.append(1) or x))[1] == 0
+        assert len(calls) >= 36
+    """
+    run_code(code, KERAS_HOME=str(tmp_path))
+
+
 def test_it_may_be_repeated_but_cannot_change_an_imported_keras(tmp_path):
     code = """
         import gingham, pytest

@@ -123,6 +123,12 @@ def _adapt_device_map(module: Any, target: torch.device) -> None:
     module.check_and_set_device_map = check
 
 
+def _adapt_keras(module: Any, target: torch.device) -> None:
+    from gingham.pytorch.keras_steps import adapt_keras_trainer
+
+    adapt_keras_trainer(module, target)
+
+
 def _adapt_compiler(module: Any, target: torch.device) -> None:
     # The engine compiles whole steps by itself, and Inductor knows nothing of it.
     torch.compiler.set_stance("force_eager")
@@ -137,6 +143,7 @@ _ADAPTERS: dict[str, Callable[[Any, torch.device], None]] = {
     **LIGHTNING_ADAPTERS,
 }
 _ENGINE_ADAPTERS = {
+    "keras.src.backend.torch.trainer": _adapt_keras,
     "transformers.integrations.hub_kernels": _adapt_hub_kernels,
     "transformers.modeling_utils": _adapt_device_map,
     "torch._dynamo": _adapt_compiler,

@@ -71,7 +71,7 @@ def recorder(backend: Backend, op: Op) -> Callable[..., Any]:
                 given = (
                     args[-1] if isinstance(args[-1], NativeGenerator) else kwargs.get("generator")
                 )
-                scalars.append(_draw_key(given or engine.generator))
+                scalars.append(draw_key(given or engine.generator))
 
             for position in signature.call.written:
                 payloads[position].is_pending = True
@@ -174,6 +174,6 @@ def _change_types(engine: Engine, signature: Signature, payloads: list[Payload])
     return None if is_settled else "one storage seen as two types"
 
 
-def _draw_key(generator: torch.Generator) -> int:
+def draw_key(generator: torch.Generator) -> int:
     key = torch.empty((), dtype=torch.int64, device="cpu")
     return int(key.random_(_INT64.start, None, generator=generator))
