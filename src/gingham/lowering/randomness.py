@@ -246,6 +246,15 @@ def bernoulli_each(x: Value, p: Value, key: Expr) -> Outcome:
     return Outcome([bernoulli(x, op.expand(p, x.shape), key)], failed=failed)
 
 
+def survivors(shape: Shape, p: Expr, key: Expr) -> Value:
+    """Which elements dropout keeps."""
+    return apply(lambda u: u >= p.cast(float32), _uniform(shape, key))
+
+
+def survivor_scale(p: Expr) -> Expr:
+    return select(p.eq(1), 0, 1 / (1 - p))
+
+
 def _masked(x: Value, mask: Value, scale: Expr) -> Value:
     """A product, not a selection: PyTorch keeps a dropped NaN."""
     return apply(lambda e, keep: e * select(keep, scale.cast(e.dtype), 0), x, mask)
@@ -256,8 +265,8 @@ def dropout(x: Value, p: Expr, train: bool | None, key: Expr) -> tuple[Value, Va
     op.require_floats(x)
     if train is False:
         return x, full(x.shape, ex.const(True, boolean))
-    mask = apply(lambda u: u >= p.cast(float32), _uniform(x.shape, key))
-    return _masked(x, mask, select(p.eq(1), 0, 1 / (1 - p))), mask
+    mask = survivors(x.shape, p, key)
+    return _masked(x, mask, survivor_scale(p)), mask
 
 
 @lowering("native_dropout_backward", strides=like_operands)

@@ -9,6 +9,7 @@ import torch
 
 from gingham.lowering import LOWERINGS
 from gingham.pytorch import private
+from gingham.pytorch.attention import ATTENTION_OPS, attention_or_its_parts
 from gingham.pytorch.autocast import autocast_kernels
 from gingham.pytorch.backend import Backend
 from gingham.pytorch.collectives import register_collectives
@@ -59,7 +60,8 @@ def register_kernels(backend: Backend) -> list[torch.library.Library]:
         aten.impl(overload, kernel, f"Autocast{private.DISPATCH_KEY}")
     for name, kernel in kernels.items():
         aten.impl(name, kernel, private.DISPATCH_KEY)
-    for name, kernel in (COMPOSITES | recurrent_kernels()).items():
+    whole = recurrent_kernels() | {"scaled_dot_product_attention": attention_or_its_parts}
+    for name, kernel in (COMPOSITES | whole).items():
         for key in (private.DISPATCH_KEY, f"Autograd{private.DISPATCH_KEY}"):
             aten.impl(name, kernel, key)
     autograd_key = f"Autograd{private.DISPATCH_KEY}"
@@ -73,7 +75,7 @@ def register_kernels(backend: Backend) -> list[torch.library.Library]:
 
 def _register_own_ops(backend: Backend) -> torch.library.Library:
     library = torch.library.Library(NAMESPACE, "DEF")
-    for own in RECURRENT_OPS:
+    for own in (*RECURRENT_OPS, *ATTENTION_OPS):
         own.define(library)
     for lowering in LOWERINGS:
         for name in filter(_is_own, lowering.names):

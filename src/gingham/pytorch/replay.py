@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gingham.pytorch.attention import attention_by_parts
 from gingham.pytorch.core import Engine
 from gingham.pytorch.payload import Payload
 from gingham.pytorch.signatures import torch_dtype
@@ -81,6 +82,9 @@ def on_stock(entry: Entry, contents: Contents, drawn: Contents | None = None) ->
     if op is aten.native_dropout.default and drawn and args[2] is not False:
         mask = views_of(entry, after | drawn)[-1]
         returned: Any = aten.native_dropout_backward(args[0], mask, 1 / (1 - args[1] or 1)), mask
+    elif signature.op.name == "gingham.attention.dropout" and drawn:
+        weights = views_of(entry, after | drawn)[-1]
+        returned = attention_by_parts(*args, **kwargs, stays=~weights.signbit())
     elif drawn is not None:
         return drawn
     else:
