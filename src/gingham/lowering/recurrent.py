@@ -17,6 +17,9 @@ from gingham.lowering.matmul import linear, linear_backward
 from gingham.lowering.rearranging import along, concatenate, narrowed
 from gingham.lowering.registry import lowering, require
 
+# Every step packs the hidden weight, which is quicker if that is already transposed. Transposing
+# it beforehand costs about as much as 5 steps of 512 units.
+STEPS_TO_TRANSPOSE = 8
 _KEPT = "kept by a step"
 
 
@@ -94,8 +97,9 @@ def recurrence(
     _require_layer(x, states, weights, cell, length)
     input_weight, hidden_weight, input_bias, hidden_bias = (*weights, None, None)[:4]
     assert input_weight and hidden_weight
-    projected = linear(x, input_weight, input_bias)
-    hidden_weight = _transposed_in_memory(hidden_weight)
+    projected = _row_major(linear(x, input_weight, input_bias))
+    if length >= STEPS_TO_TRANSPOSE:
+        hidden_weight = op.moved(_row_major(op.moved(hidden_weight, 0, 1)), 0, 1)
     states = list(map(_apart, states))
     outputs: Value | Shape = (length, *states[0].shape)
     stack: Value | Shape = (length, cell.kept, *states[0].shape)
@@ -113,10 +117,10 @@ def recurrence(
     return [outputs, *(*states, None)[:2], outputs, stack]
 
 
-def _transposed_in_memory(weight: Value) -> Value:
-    """Every step packs the weight, and that is quicker where it need not transpose."""
-    flat = op.flattened(op.moved(weight, 0, 1))
-    return compute(weight.shape, lambda at: flat[(at[1] * weight.shape[0] + at[0],)])
+def _row_major(value: Value) -> Value:
+    """A flat array leaves no choice of layout. Its maker alone might put time innermost."""
+    flat, strides = op.flattened(value), ix.dense_strides(value.shape)
+    return compute(value.shape, lambda at: flat[(ix.dot(at, strides),)])
 
 
 def _before_each_step(first: Value, outputs: Value, reverse: bool) -> Value:
