@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gingham.choice import DeviceInfo, choose, devices, open_device
 from gingham.engine import Stats, stats
@@ -10,9 +10,13 @@ from gingham.errors import GinghamError
 from gingham.launch import keras as _keras
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     import torch
 
-__all__ = ["DeviceInfo", "GinghamError", "Stats", "configure_keras", "device", "devices", "stats"]
+_Module = TypeVar("_Module", bound="torch.nn.Module")
+
+__all__ = ["DeviceInfo", "GinghamError", "Stats", "configure_keras", "device", "devices", "load_model", "quantize", "stats"]
 __version__ = "0.1.0"
 
 
@@ -28,6 +32,32 @@ def device(id: str | None = None) -> torch.device:  # noqa: A002
 def configure_keras(id: str | None = None) -> None:  # noqa: A002
     """Run Keras 3 on the device with this id, or on the best. Call it before `import keras`."""
     _keras.configure_keras(id)
+
+
+def quantize(model: _Module, bits: int = 4) -> _Module:
+    """Store the linear and embedding weights in 4 or 8 bits. It changes `model`, and returns it."""
+    from gingham.llm import quantizing
+
+    quantizing.quantize(model, bits)
+    return model
+
+
+def load_model(
+    name: str | PathLike[str],
+    bits: int = 4,
+    device: str | torch.device | None = None,
+    *,
+    trust_remote_code: bool = False,
+) -> Any:
+    """A causal language model of transformers, from a Hugging Face name or a folder.
+
+    At 4 or 8 bits it is quantised as it is read; 16 and 32 are plain floats. With no `device`, it
+    goes to the fastest on which it fits.
+    """
+    from gingham.llm.models import Placed
+
+    # How long the texts will be is not known here, so the weights decide.
+    return Placed.find(name, bits, device and str(device), 1, trust_remote_code).load()
 
 
 def load_ipython_extension(shell: object) -> None:

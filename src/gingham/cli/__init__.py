@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import gingham
-from gingham.cli import bench, devices, doctor, install, run, setup, watch
+from gingham.cli import bench, chat, devices, doctor, fit, install, run, setup, watch
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,6 +21,8 @@ app.command()(devices.devices)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(bench.bench)
 app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
+app.command()(fit.fit)
+app.command()(chat.chat)
 app.command()(doctor.doctor)
 app.command()(install.install)
 app.command()(setup.setup)

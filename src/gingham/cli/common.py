@@ -22,6 +22,12 @@ DeviceOption = Annotated[
         help="An id from `gingham devices`. Default: GINGHAM_DEVICE, the saved one, or the best.",
     ),
 ]
+ContextOption = Annotated[
+    int | None,
+    typer.Option(
+        metavar="TOKENS", min=2, help="The longest conversation. Default: 2048, or the model's most."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Ask nothing.")]
 PythonOption = Annotated[

@@ -68,6 +68,11 @@ class Reduction:
     is_paired: bool = False
 
     @property
+    def is_packed(self) -> bool:
+        """Whether the second factor is decoded from low-bit weights. Its axes then stay as made."""
+        return self.is_contraction and self.body.args[1].op != "load"
+
+    @property
     def total(self) -> Expr:
         """How the kernel's stores refer to the result."""
         return ex.node("total", self.body.dtype)
@@ -168,12 +173,20 @@ def dense_copy(load: Expr, axes: tuple[Axis, ...]) -> tuple[Kernel, Expr]:
     return Kernel(axes, None, (Store(copy, address, load),)), ex.load(copy, address, copy.dtype)
 
 
+def main_load(factor: Expr) -> tuple[Any, Index]:
+    """A factor's buffer and address. Those of a packed one are its codes'."""
+    buffer, (address,) = ex.loads_in([factor])[0]
+    return buffer, address
+
+
 def axes_in(indices: Iterable[Index]) -> frozenset[Axis]:
     return frozenset().union(*map(ix.axes_of, indices))
 
 
 def split_divided_axes(kernel: Kernel) -> Kernel:
     """Where `axis // n` or `axis % n` occurs and `n` divides the extent, loop over both parts."""
+    if kernel.reduction and kernel.reduction.is_packed:
+        return kernel
     for atom in (atom for index in kernel.indices() for atom in ix.atoms_of(index)):
         if not isinstance(atom, ix.Call) or atom.function not in ("div", "mod"):
             continue
@@ -187,7 +200,7 @@ def split_divided_axes(kernel: Kernel) -> Kernel:
 
 def merge_dense_axes(kernel: Kernel) -> Kernel:
     """Make one loop of two neighbours that every index walks as one."""
-    if kernel.reduction and kernel.reduction.stencil:
+    if kernel.reduction and (kernel.reduction.stencil or kernel.reduction.is_packed):
         return kernel
     indices = kernel.indices()
 

@@ -111,7 +111,10 @@ class Reduce(Computed):
 
 
 class Contract(Reduce):
-    """A sum of products of two loads: matmul and every convolution pass."""
+    """A sum of products of two loads: matmul and every convolution pass.
+
+    The second factor may instead be a low-bit weight, as `graph/packed.py` decodes it.
+    """
 
 
 class Scatter(Computed):
@@ -211,6 +214,18 @@ def contract(
         return left * right
 
     return _reduction(Contract, "add", shape, extents, body)
+
+
+def packed_contract(
+    shape: Shape, extents: Shape, factors: Callable[[Shape, Shape], tuple[Expr, Expr]]
+) -> Computed:
+    """As `contract`, where the second factor is decoded from two loads."""
+    plain = contract(shape, extents, factors)
+    if not isinstance(plain, Reduce) or len(ex.loads_in([plain.body])) < 3:
+        return plain
+    value = Contract(shape, plain.axes, plain.indices, plain.body)
+    value.op, value.reduced = plain.op, plain.reduced
+    return value
 
 
 def _reduction(

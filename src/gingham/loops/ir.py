@@ -10,7 +10,7 @@ threads. A register is a scalar, or a vector of `lanes`.
 | task thread | | |
 | add sub mul div udiv rem neg abs min max and or xor shl shr | operands of the result's type | |
 | sqrt floor ceil trunc round fma | float operands | |
-| dot2 | as `fma`, with two bfloat16s in each float32 of the factors | |
+| dot2 | as `fma`, with two bfloat16s in each float32 of the factors, or int16s in an int32 | |
 | lt le eq ne isnan select cast bitcast | as usual | |
 | splat, vector | one scalar, or one for each lane | |
 | extract | a vector | the lane |

@@ -7,7 +7,7 @@ from gingham.graph import index as ix
 from gingham.graph.dtypes import boolean
 from gingham.graph.expr import Expr
 from gingham.graph.index import Shape
-from gingham.graph.values import Value, compute, contract
+from gingham.graph.values import Value, compute, contract, reduce
 from gingham.lowering import operands as op
 from gingham.lowering.registry import Lowering, lowering, require
 from gingham.lowering.strides import StrideRule, contiguous, like_operands
@@ -99,11 +99,16 @@ def _require_layer(x: Value, weight: Value, other: Value | None) -> None:
 def linear(x: Value, weight: Value, bias: Value | None) -> Value:
     """Taken whole, a layer is two recorded ops a step instead of a dozen with its views."""
     _require_layer(x, weight, bias)
-    product = contract(
-        (*x.shape[:-1], weight.shape[0]),
-        x.shape[-1:],
-        lambda at, step: (x[(*at[:-1], *step)], weight[(at[-1], *step)]),
-    )
+    shape = (*x.shape[:-1], weight.shape[0])
+
+    def factors(at: Shape, step: Shape) -> tuple[Expr, Expr]:
+        return x[(*at[:-1], *step)], weight[(at[-1], *step)]
+
+    if ix.product(x.shape[:-1]) == 1:
+        # Each weight is used once, so one of 16 bits is best widened as it is read.
+        product = reduce("add", shape, x.shape[-1:], lambda *at: Expr.__mul__(*factors(*at)))
+    else:
+        product = contract(shape, x.shape[-1:], factors)
     return op.apply(Expr.__add__, product, op.expand(bias, product.shape)) if bias else product
 
 

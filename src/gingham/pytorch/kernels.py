@@ -17,6 +17,7 @@ from gingham.pytorch.composites import COMPOSITES, linear_or_its_parts
 from gingham.pytorch.counting import counting_kernels
 from gingham.pytorch.fallback import fall_back
 from gingham.pytorch.own_ops import NAMESPACE
+from gingham.pytorch.packed import PACKED_OPS
 from gingham.pytorch.payload import is_ours
 from gingham.pytorch.recorder import recorder
 from gingham.pytorch.recurrent import RECURRENT_OPS, recurrent_kernels
@@ -75,7 +76,7 @@ def register_kernels(backend: Backend) -> list[torch.library.Library]:
 
 def _register_own_ops(backend: Backend) -> torch.library.Library:
     library = torch.library.Library(NAMESPACE, "DEF")
-    for own in (*RECURRENT_OPS, *ATTENTION_OPS):
+    for own in (*RECURRENT_OPS, *ATTENTION_OPS, *PACKED_OPS):
         own.define(library)
     for lowering in LOWERINGS:
         for name in filter(_is_own, lowering.names):

@@ -123,6 +123,14 @@ def _adapt_device_map(module: Any, target: torch.device) -> None:
     module.check_and_set_device_map = check
 
 
+def _adapt_attention(module: Any, target: torch.device) -> None:
+    """The engine's attention shares keys among heads under any mask, so they need no copies."""
+    stock = module.use_gqa_in_sdpa
+    module.use_gqa_in_sdpa = lambda mask, key, *rest: (
+        key.device.type == target.type or stock(mask, key, *rest)
+    )
+
+
 def _adapt_keras(module: Any, target: torch.device) -> None:
     from gingham.pytorch.keras_steps import adapt_keras_trainer
 
@@ -145,6 +153,7 @@ _ADAPTERS: dict[str, Callable[[Any, torch.device], None]] = {
 _ENGINE_ADAPTERS = {
     "keras.src.backend.torch.trainer": _adapt_keras,
     "transformers.integrations.hub_kernels": _adapt_hub_kernels,
+    "transformers.integrations.sdpa_attention": _adapt_attention,
     "transformers.modeling_utils": _adapt_device_map,
     "torch._dynamo": _adapt_compiler,
 }

@@ -2,10 +2,11 @@
 
 import itertools
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
-from gingham.graph.dtypes import DType, boolean, float32, int32, int64, uint8
+from gingham.graph.dtypes import DType, boolean, float32, int16, int32, int64, uint8
 from gingham.loops import ir
 from gingham.loops.ir import Memory, Reg
 
@@ -72,6 +73,10 @@ def _literal(number: float, dtype: DType, lanes: int = 1) -> str:
         return "true" if number else "false"
     half = 1 << (8 * dtype.size - 1)
     return str((int(number) + half) % (2 * half) - half)
+
+
+def _mask(lanes: Sequence[int]) -> str:
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 
 def _instruction(op: str, dtype: DType) -> str:
@@ -188,6 +193,8 @@ class _Printer:
             self._declarations[f"declare {callee}({', '.join([kind] * len(args))})"] = None
             return self._emit(f"call {callee}({', '.join(map(self._typed, args))})")
         match reg.op:
+            case "dot2" if not reg.dtype.is_float:
+                return self._integer_pairs(reg)
             case "dot2":
                 halves = f"<{2 * reg.lanes} x bfloat>"
                 pairs = [self._emit(f"bitcast {self._typed(x)} to {halves}") for x in args[:2]]
@@ -220,13 +227,27 @@ class _Printer:
                 return self._emit(f"bitcast {self._typed(args[0])} to {kind}")
         return self._lane_op(reg)
 
+    def _integer_pairs(self, reg: Reg) -> str:
+        """Spelt out for any processor. On x86, LLVM makes one or two instructions of it."""
+        count, kind = 2 * reg.lanes, _type(int32, reg.lanes)
+        halves, wide = _type(int16, count), _type(int32, count)
+        split = (self._emit(f"bitcast {self._typed(x)} to {halves}") for x in reg.args[:2])
+        left, right = (self._emit(f"sext {halves} {x} to {wide}") for x in split)
+        products = self._emit(f"mul nsw {wide} {left}, {right}")
+        even, odd = (
+            self._emit(f"shufflevector {wide} {products}, {wide} poison, {_mask(lanes)}")
+            for lanes in (range(0, count, 2), range(1, count, 2))
+        )
+        both = self._emit(f"add {kind} {even}, {odd}")
+        return self._emit(f"add {self._typed(reg.args[2])}, {both}")
+
     def _lane_op(self, reg: Reg) -> str:
         kind, args = _type(reg.dtype, reg.lanes), reg.args
         if reg.op == "extract":
             return self._emit(f"extractelement {self._typed(args[0])}, i32 {reg.attr}")
         if reg.op == "shuffle":
-            mask = f"<{reg.lanes} x i32> <{', '.join(f'i32 {lane}' for lane in reg.attr)}>"
-            return self._emit(f"shufflevector {', '.join(map(self._typed, args))}, {mask}")
+            vectors = ", ".join(map(self._typed, args))
+            return self._emit(f"shufflevector {vectors}, {_mask(reg.attr)}")
         vector = "poison"
         for lane, arg in enumerate(args):
             vector = self._emit(f"insertelement {kind} {vector}, {self._typed(arg)}, i32 {lane}")

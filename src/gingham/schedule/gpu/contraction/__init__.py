@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from gingham.graph import index as ix
 from gingham.graph.dtypes import float32
-from gingham.graph.kernel import Kernel, points
+from gingham.graph.kernel import Kernel, main_load, points
 from gingham.loops.ir import Launch
 from gingham.schedule.gpu.contraction.direct import DirectProduct
 from gingham.schedule.gpu.contraction.staged import StagedProduct
 from gingham.schedule.gpu.contraction.trial import Finish, make_trial
 from gingham.schedule.gpu.machine import Machine
+from gingham.schedule.gpu.packed import by_blocks
 from gingham.schedule.trial import Judge
 
 # Each candidate costs a compile, and less work than this is over in a fraction of a millisecond.
@@ -34,6 +35,8 @@ def schedule_contraction(
             return finish(template(plain, machine).schedule(tiles[name]))
 
         name = judge.best(_problem(kernel), [*tiles], lambda: make_trial(kernel, candidate, finish))
+    if name is None and reduction.is_packed:
+        return [by_blocks(kernel)]
     if name is None:
         return [replace(kernel, reduction=replace(reduction, is_contraction=False))]
     return product.schedule(tiles[name])
@@ -42,7 +45,7 @@ def schedule_contraction(
 def _problem(kernel: Kernel) -> str:
     """Each axis's extent and its stride in each factor: the same text in every process."""
     assert kernel.reduction
-    addresses = [load.attr[1][0] for load in kernel.reduction.body.args]
+    addresses = [main_load(factor)[1] for factor in kernel.reduction.body.args]
     words = []
     for axis in kernel.all_axes:
         strides = (ix.stride_along(address, axis) for address in addresses)

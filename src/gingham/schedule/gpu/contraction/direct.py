@@ -12,7 +12,7 @@ from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis
-from gingham.graph.kernel import Kernel, dense_copy, points
+from gingham.graph.kernel import Kernel, axes_in, dense_copy, points
 from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import Launch, Memory
 from gingham.loops.point import Point
@@ -39,7 +39,7 @@ class DirectProduct:
         self._kernel, self._steps = kernel, kernel.reduction.axes
         *outer, self._column = kernel.axes
         self._first, self._second = kernel.reduction.body.args
-        shared = ix.axes_of(self._second.attr[1][0])
+        shared = axes_in(ex.indices_in([self._second]))
         self._batch = [axis for axis in outer if axis in shared]
         self._rows = [axis for axis in outer if axis not in shared]
         self._lanes = min(machine.lanes, power_above(ix.hint(self._column.extent)))
@@ -55,7 +55,7 @@ class DirectProduct:
     def tiles(self) -> list[Tile]:
         rows, columns = ix.hint(points(self._rows)), ix.hint(self._column.extent)
         packed = ix.hint(points([*self._batch, *self._steps, self._column]))
-        if min(rows, columns) < LEAST_SIDE or packed > MOST_PACKED:
+        if min(rows, columns) < LEAST_SIDE or (packed > MOST_PACKED and self._second.op == "load"):
             return []
 
         def cost(tile: Tile) -> float:
@@ -145,7 +145,8 @@ class DirectProduct:
     def _panels(self, load: Expr, panel: Axis, lane: Axis) -> tuple[list[Kernel], Expr]:
         """The kernel that packs the second factor, if it needs one, and the load to use."""
         is_reused = ix.hint(points(self._rows)) >= LEAST_ROWS_TO_PACK and panel.extent != 1
-        if ix.stride_along(load.attr[1][0], lane) == 1 and not is_reused:
+        # Low-bit weights are decoded in the loop, and never written out.
+        if load.op != "load" or (ix.stride_along(load.attr[1][0], lane) == 1 and not is_reused):
             return [], load
         kernel, packed = dense_copy(load, (*self._batch, panel, *self._steps, lane))
         return [kernel], packed

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from gingham.graph import index as ix
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index
-from gingham.graph.kernel import Kernel, dense_copy, points
+from gingham.graph.kernel import Kernel, dense_copy, main_load, points
 from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import Reg
 from gingham.loops.point import Point
@@ -22,6 +22,7 @@ PADDING = GPU_LANES
 
 @dataclass(frozen=True)
 class Factor:
+    # Or the decoding of a low-bit weight, which then happens on the way.
     load: Expr
     # The axes of the result that the other factor lacks, outermost first.
     side: tuple[Axis, ...]
@@ -29,7 +30,7 @@ class Factor:
     @classmethod
     def of(cls, load: Expr, side: Sequence[Axis], written: Index) -> Factor:
         """The side follows the factor's layout where it is contiguous, or else the result's."""
-        (address,) = load.attr[1]
+        address = main_load(load)[1]
         guide = address if any(ix.stride_along(address, axis) == 1 for axis in side) else written
         order = sorted(
             side, key=lambda axis: -abs(ix.hint(ix.stride_along(guide, axis) or 1 << 62))
@@ -41,11 +42,11 @@ class Factor:
         return points(self.side)
 
     def is_contiguous_along(self, axes: Sequence[Axis]) -> bool:
-        return ix.stride_along(self.load.attr[1][0], axes[-1]) == 1
+        return ix.stride_along(main_load(self.load)[1], axes[-1]) == 1
 
     def is_worth_copying(self, batch: Sequence[Axis], steps: Sequence[Axis]) -> bool:
         """True of a filter whose taps are innermost, never of an image with its windows."""
-        is_no_larger = points([*batch, *steps, *self.side]) <= self.load.attr[0].numel
+        is_no_larger = points([*batch, *steps, *self.side]) <= main_load(self.load)[0].numel
         return is_no_larger and not any(map(self.is_contiguous_along, (self.side, steps)))
 
     def copied(self, batch: Sequence[Axis], steps: Sequence[Axis]) -> tuple[Kernel, Factor]:

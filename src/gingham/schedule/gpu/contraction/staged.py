@@ -11,7 +11,7 @@ from functools import partial
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.index import Axis
-from gingham.graph.kernel import Kernel, points, split_divided_axes
+from gingham.graph.kernel import Kernel, axes_in, points, split_divided_axes
 from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import Launch, Reg, Variable
 from gingham.loops.point import Point
@@ -44,7 +44,7 @@ class StagedProduct:
         self._dtype = kernel.reduction.body.dtype
         written = kernel.stores[0].indices[0]
         loads = kernel.reduction.body.args
-        used = [ix.axes_of(load.attr[1][0]) for load in loads]
+        used = [axes_in(ex.indices_in([load])) for load in loads]
         self._batch = [axis for axis in kernel.axes if axis in used[0] & used[1]]
         sides = (
             [axis for axis in kernel.axes if axis not in used[1]],

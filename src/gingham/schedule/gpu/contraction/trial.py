@@ -9,7 +9,7 @@ from gingham.graph import index as ix
 from gingham.graph.dtypes import boolean, float32, int32, uint32
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index
-from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, dense_address, points
+from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, dense_address, main_load, points
 from gingham.loops import functions
 from gingham.loops.ir import Launch
 from gingham.schedule.trial import Trial
@@ -27,14 +27,14 @@ def make_trial(
 ) -> Trial:
     reduction = kernel.reduction
     assert reduction
-    factors, outputs = reduction.body.args, points(kernel.axes)
+    factors, outputs = list(map(main_load, reduction.body.args)), points(kernel.axes)
     sample = Axis("sample", min(ix.hint(outputs), SAMPLES))
-    sizes = [*(load.attr[0].numel for load in factors), outputs, sample.extent]
+    sizes = [*(buffer.numel for buffer, _ in factors), outputs, sample.extent]
     left, right, found, wanted = (Buffer(float32, n, slot) for slot, n in enumerate(sizes))
     differs = Buffer(boolean, 1, len(sizes))
 
     loads = (
-        ex.load(b, load.attr[1], float32) for b, load in zip((left, right), factors, strict=True)
+        ex.load(b, (at,), float32) for b, (_, at) in zip((left, right), factors, strict=True)
     )
     reduction = replace(reduction, body=ex.call("mul", *loads))
     extents = tuple(axis.extent for axis in kernel.axes)

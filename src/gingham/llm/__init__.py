@@ -1,0 +1,1 @@
+"""Language models: low-bit weights, loading, memory estimates and chat."""

@@ -1,0 +1,42 @@
+"""A model's class and configuration, with no weights."""
+
+from typing import Any
+
+from gingham.engine import import_torch
+from gingham.errors import GinghamError
+from gingham.llm.sources import CONFIG, Source, import_extra, read_json
+
+
+class UnknownArchitectureError(GinghamError):
+    """transformers does not implement it."""
+
+
+def skeleton(source: Source, trust_remote_code: bool = False) -> Any:
+    """The model on the `meta` device."""
+    torch, transformers = import_torch(), import_extra("transformers")
+    stated = read_json(source.folder / CONFIG)
+    kind = stated.get("model_type")
+    if "quantization_config" in stated:
+        raise GinghamError(
+            f"{source.name} is quantised already, in another library's form; name the model that "
+            "it was made from"
+        )
+    has_own_code = "AutoConfig" in stated.get("auto_map", {})
+    if str(kind) not in transformers.CONFIG_MAPPING and not (has_own_code and trust_remote_code):
+        raise UnknownArchitectureError(
+            f"{source.name} needs its repository's own code, which could do anything on this "
+            "machine; if you trust it, pass --trust-remote-code (trust_remote_code=True)"
+            if has_own_code
+            else f"transformers {transformers.__version__} does not know {source.name}'s type of "
+            f"model, {kind!r}; try: python -m pip install --upgrade transformers"
+        )
+    trust = {"trust_remote_code": trust_remote_code}
+    try:
+        where = (source.name, source.revision) if trust_remote_code else (source.folder, {})
+        config = transformers.AutoConfig.from_pretrained(where[0], **where[1], **trust)
+        if not trust_remote_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"{kind} is not a causal language model")
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config, **trust)
+    except Exception as error:
+        raise GinghamError(f"{source.name} cannot be built from its {CONFIG}: {error}") from error

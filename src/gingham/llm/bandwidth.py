@@ -1,0 +1,53 @@
+"""How fast a device reads its memory. Run as a script, it measures one."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from gingham import engine
+from gingham.choice import DeviceInfo, choose, open_device
+from gingham.errors import GinghamError, tell
+from gingham.machine.children import IMPORT_SECONDS, run_script
+from gingham.settings import read_settings, write_atomically
+
+# Several times the largest cache of a desktop's processor.
+ROWS, COLUMNS = 32768, 4096
+TURNS = 8
+
+
+def bandwidth_of(device: DeviceInfo) -> float | None:
+    """Bytes a second. It is measured once, in a process of its own, and then remembered."""
+    folder = read_settings().cache_dir
+    assert folder
+    key = hashlib.sha256(repr((device.id, device.name, device.driver)).encode()).hexdigest()
+    file = folder / f"bandwidth-{key[:12]}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return float(file.read_text())
+    tell(f"measuring the memory of {device.id}")
+    heard: dict[str, float] = {}
+    variables = {"PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path)}
+    run_script([sys.executable, __file__, device.id], heard.update, lambda: IMPORT_SECONDS, variables)
+    if heard:
+        with contextlib.suppress(GinghamError):
+            write_atomically(file, str(heard["bandwidth"]))
+    return heard.get("bandwidth")
+
+
+def measure(device_id: str) -> float:
+    """The best of several turns at two ways to read an array, since libraries favour either."""
+    torch, device = engine.import_torch(), open_device(choose(device_id))
+    array, row = torch.ones(ROWS, COLUMNS, device=device), torch.ones(COLUMNS, device=device)
+    best = float("inf")
+    for read in (array.sum, lambda: torch.mv(array, row).sum()) * TURNS:
+        start = time.perf_counter()
+        read().item()
+        best = min(best, time.perf_counter() - start)
+    return float(array.nbytes / best)
+
+
+if __name__ == "__main__":
+    print("\ngingham-says", json.dumps({"bandwidth": measure(sys.argv[1])}), flush=True)

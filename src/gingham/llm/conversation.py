@@ -1,0 +1,130 @@
+"""Turns of a chat: the template, sampling, and the reply's text as it comes."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor, TextStreamer
+
+from gingham.errors import GinghamError, tell
+from gingham.llm.decoding import decoder_for
+from gingham.llm.sources import Source
+
+# Old turns are forgotten to leave this share of the context for the reply.
+REPLY_SHARE = 4
+USUAL_TOP_K = 50
+# A model's text must not drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def load_tokenizer(source: Source, trust_remote_code: bool) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.name, trust_remote_code=trust_remote_code, **source.revision
+        )
+        if not tokenizer.encode("hello", add_special_tokens=False):
+            raise ValueError("it has no vocabulary")
+    except Exception as error:
+        raise GinghamError(
+            f"the tokenizer of {source.name} cannot be loaded ({str(error).strip()}); it is in "
+            "files such as tokenizer.json, beside the weights"
+        ) from error
+    return tokenizer
+
+
+def prompt_tokens(tokenizer: Any, turns: list[dict[str, str]]) -> list[int]:
+    if not tokenizer.chat_template:
+        return list(tokenizer.encode("".join(turn["content"] for turn in turns)))
+    return list(tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False))
+
+
+def require_room(tokens: list[int], context: int) -> None:
+    if len(tokens) >= context:
+        raise GinghamError(
+            f"the message takes {len(tokens)} tokens, and the context holds {context}; "
+            "shorten it, or raise --context"
+        )
+
+
+@dataclass
+class Pace:
+    prompt_tokens: int
+    # When the reply was asked for, and then when each token was chosen.
+    moments: list[float] = field(default_factory=lambda: [time.perf_counter()])
+    # Why it ended, unless the model ended it.
+    cut_by: str | None = None
+
+
+class _Stream(TextStreamer):
+    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
+        self._show = show
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._show(_CONTROLS.sub("", text))
+
+
+class Conversation:
+    """With no `temperature` it samples as the model's own settings say. 0 takes the likeliest."""
+
+    def __init__(self, model: Any, tokenizer: Any, context: int, temperature: float | None) -> None:
+        self._tokenizer, self._context = tokenizer, context
+        self._decoder = decoder_for(model, context)
+        self._turns: list[dict[str, str]] = []
+        settings = self._settings = model.generation_config
+        own = (settings.temperature or 1.0) if settings.do_sample else 0.0
+        self._temperature = own if temperature is None else temperature
+        ends = settings.eos_token_id
+        self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+
+    def reply(self, message: str, most_tokens: int | None, show: Callable[[str], None]) -> Pace:
+        """Ctrl-C ends the reply, and keeps what there is of it."""
+        turns, tokens = self._with_message(message)
+        pace, stream = Pace(len(tokens)), _Stream(self._tokenizer, show)
+        try:
+            while not pace.cut_by:
+                token = self._choose(self._decoder.logits_after(tokens), tokens)
+                pace.moments.append(time.perf_counter())
+                if token in self._ends:
+                    break
+                tokens.append(token)
+                stream.put(torch.tensor([token]))
+                if len(tokens) - pace.prompt_tokens == most_tokens:
+                    pace.cut_by = "--max-tokens"
+                elif len(tokens) == self._context:
+                    pace.cut_by = "--context"
+        except KeyboardInterrupt:
+            pace.cut_by = "Ctrl-C"
+        stream.end()
+        text = self._tokenizer.decode(tokens[pace.prompt_tokens :], skip_special_tokens=True)
+        self._turns = [*turns, {"role": "assistant", "content": text}]
+        return pace
+
+    def _with_message(self, message: str) -> tuple[list[dict[str, str]], list[int]]:
+        turns = [*self._turns, {"role": "user", "content": message}]
+        longest = self._context - self._context // REPLY_SHARE
+        while len(tokens := prompt_tokens(self._tokenizer, turns)) > longest and len(turns) > 1:
+            turns = turns[2:]
+        require_room(tokens, self._context)
+        if len(turns) <= len(self._turns):
+            tell("the context is full, so the oldest turns are forgotten")
+        return turns, tokens
+
+    def _choose(self, logits: Tensor, tokens: list[int]) -> int:
+        settings = self._settings
+        if (penalty := settings.repetition_penalty or 1) != 1:
+            penalize: Any = RepetitionPenaltyLogitsProcessor(float(penalty))
+            logits = penalize(torch.tensor([tokens]), logits[None])[0]
+        best = int(logits.numpy().argmax())
+        if not logits[best].isfinite():
+            raise GinghamError("the model gave NaN or infinity; try it at other --bits than 16")
+        if not self._temperature:
+            return best
+        top = logits.topk(min(settings.top_k or USUAL_TOP_K, len(logits)))
+        chances = ((top.values - top.values[0]) / self._temperature).softmax(0)
+        chances[chances.cumsum(0) - chances >= (settings.top_p or 1)] = 0
+        return int(top.indices[chances.multinomial(1)])

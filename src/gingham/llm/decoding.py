@@ -1,0 +1,156 @@
+"""Feeds tokens to a model, and gives the logits of the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
+
+from gingham.llm.footprint import CHUNK
+from gingham.pytorch.capture import Captured
+from gingham.pytorch.payload import DEVICE_NAME
+
+# Attention reads the cache up to the next multiple of this.
+WINDOW_STEP = 256
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+@dataclass
+class _Cursor:
+    """What all layers of the cache share. The place is on the device, so that a step repeats."""
+
+    capacity: int
+    window: int = 0
+    start: Any = None
+    positions: Any = None
+
+
+class _FixedLayer(CacheLayerMixin):
+    is_compileable = True
+    is_sliding = False
+
+    def __init__(self, cursor: _Cursor) -> None:
+        super().__init__()
+        self._cursor = cursor
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.keys, self.values = (
+            x.new_zeros(*x.shape[:2], self._cursor.capacity, x.shape[3])
+            for x in (key_states, value_states)
+        )
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        assert self.keys is not None and self.values is not None
+        self.keys.index_copy_(2, self._cursor.positions, key_states)
+        self.values.index_copy_(2, self._cursor.positions, value_states)
+        return self.keys[:, :, : self._cursor.window], self.values[:, :, : self._cursor.window]
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+        return self._cursor.window, 0
+
+    def get_seq_length(self) -> Any:
+        return self._cursor.start
+
+    def get_max_length(self) -> int:
+        return self._cursor.capacity
+
+    get_max_cache_shape = get_max_length
+
+
+class Decoder:
+    """It works with any model, through the cache that the model makes for itself."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._fed: list[int] = []
+        self._state: dict[str, Any] = {}
+
+    def logits_after(self, tokens: Sequence[int]) -> Tensor:
+        """On the CPU. What these tokens share with the last call's is not fed again."""
+        fed, self._fed = self._fed, []
+        pairs = enumerate(zip(fed, tokens[:-1], strict=False))
+        shared = next((n for n, (old, new) in pairs if old != new), min(len(fed), len(tokens) - 1))
+        with torch.no_grad():
+            logits = self._feed(tokens, shared, len(fed))
+        self._fed = list(tokens)
+        return logits
+
+    def _feed(self, tokens: Sequence[int], start: int, held: int) -> Tensor:
+        if start < held or not held or not self._state:
+            start, self._state = 0, {}
+        model = self._model
+        # A recurrent state may take only one token at a time, and a model with none needs all.
+        is_chunked = isinstance(self._state.get("past_key_values"), DynamicCache)
+        while start < len(tokens):
+            end = start + 1 if self._state else len(tokens)
+            end = min(start + CHUNK, len(tokens)) if is_chunked else end
+            output = model(self._upload([tokens[start:end]]), use_cache=True, **self._state)
+            names = ("past_key_values", "cache_params", "state")
+            self._state = {name: output[name] for name in names if name in output}
+            start = end
+        logits: Tensor = output.logits[0, -1].float().cpu()
+        return logits
+
+    def _upload(self, numbers: Any) -> Tensor:
+        return torch.tensor(numbers, device="cpu").to(self._model.device)
+
+
+class RepeatingDecoder(Decoder):
+    """Its steps have two shapes, one token and a chunk, and the engine replays them."""
+
+    def __init__(self, model: Any, context: int) -> None:
+        super().__init__(model)
+        self._cursor = _Cursor(context)
+        layers = model.config.get_text_config(decoder=True).num_hidden_layers
+        self._cache = Cache(layers=[_FixedLayer(self._cursor) for _ in range(layers)])
+        self._captured = None
+        if model.device.type == DEVICE_NAME:
+            backend = torch.get_device_module(DEVICE_NAME).backend
+            self._captured = Captured(backend, ("transformers", "typing_extensions"))
+
+    def _feed(self, tokens: Sequence[int], start: int, held: int) -> Tensor:
+        cursor = self._cursor
+        while start < len(tokens):
+            is_chunk = start + 1 < len(tokens) and start + CHUNK <= cursor.capacity
+            count = CHUNK if is_chunk else 1
+            own = list(tokens[start : start + count])
+            # Padding leaves keys behind the last token. The mask hides them until they are replaced.
+            padded = own + own[-1:] * (count - len(own))
+            cursor.window = min(-(-(start + count) // WINDOW_STEP) * WINDOW_STEP, cursor.capacity)
+            numbers = self._upload([start, len(own) - 1, *padded])
+            if self._captured:
+                logits = self._captured.call(self._step, numbers, cursor.window)
+            else:
+                logits = self._step(numbers)
+            start += len(own)
+        found: Tensor = logits.cpu()
+        return found
+
+    def _step(self, numbers: Tensor) -> Tensor:
+        cursor, tokens = self._cursor, numbers[None, 2:]
+        cursor.start = numbers[0]
+        cursor.positions = torch.arange(tokens.shape[1], device=numbers.device) + cursor.start
+        output = self._model(
+            tokens,
+            position_ids=cursor.positions[None],
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=numbers[1:2],
+        )
+        cursor.start = cursor.positions = None
+        logits: Tensor = output.logits.reshape(-1).to(torch.float32, copy=True)
+        return logits
+
+
+def decoder_for(model: Any, context: int) -> Decoder:
+    """transformers marks the models whose steps depend on no number that Python holds."""
+    config = model.config.get_text_config(decoder=True)
+    is_plain = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION
+    if is_plain and model._can_compile_fullgraph and model._supports_logits_to_keep():
+        return RepeatingDecoder(model, context)
+    return Decoder(model)

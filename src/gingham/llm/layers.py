@@ -1,0 +1,156 @@
+"""Layers whose weight is packed. Each keeps its class's own `forward`, and is still an instance of
+it, so that libraries such as peft know it. Its `weight` is a stand-in for the packed form."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from gingham.errors import GinghamError
+from gingham.pytorch import packed
+
+_DESCRIPTIONS = frozenset(
+    "shape dtype device ndim layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta "
+    "is_nested is_sparse size dim numel element_size is_floating_point __len__".split()
+)
+_WRITES = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
+
+
+class PackedMatrix(nn.Module):
+    codes: Tensor
+    scales: Tensor
+    # It follows `Module.to`, and so tells the type that the weights stand for.
+    blank: Tensor
+
+    def __init__(self, outputs: int, inputs: int, bits: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.outputs, self.inputs, self.bits = outputs, inputs, bits
+        for name, room in zip(("codes", "scales"), packed.empty(outputs, inputs, bits), strict=True):
+            self.register_buffer(name, room)
+        blank = torch.tensor(torch.nan, dtype=dtype, device="cpu")
+        self.register_buffer("blank", blank, persistent=False)
+
+    def fill(self, pieces: Iterable[Tensor]) -> None:
+        """Each piece but the last is whole panels of rows, on the CPU."""
+        first = 0
+        for piece in pieces:
+            codes, scales = packed.pack(piece, self.bits)
+            self.codes[first : first + len(codes)] = codes
+            self.scales[first : first + len(codes)] = scales
+            first += len(codes)
+
+    def extra_repr(self) -> str:
+        return f"{self.outputs}x{self.inputs}, bits={self.bits}"
+
+    def floats(self) -> Tensor:
+        whole = packed.unpack(self.codes, self.scales)
+        return whole[: self.outputs, : self.inputs].to(self.blank.dtype).contiguous()
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.shape[-1:] != (self.inputs,) or not x.is_floating_point():
+            raise RuntimeError(
+                f"this layer takes {self.inputs} floats in the last dimension, "
+                f"and was given {x.dtype} of shape {tuple(x.shape)}"
+            )
+        product = packed.linear(x, self.codes, self.scales)[..., : self.outputs].contiguous()
+        return product if bias is None else product + bias.to(product.dtype)
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        flat = ids.reshape(-1)
+        # Only for its error: a negative index would wrap below, and a large one find padding.
+        self.blank.expand(self.outputs).index_select(0, flat)
+        panel, lane = flat // packed.PANEL, flat % packed.PANEL
+        rows = packed.decode(self.codes[panel, :, :, lane], self.scales[panel, :, lane])
+        return rows[:, : self.inputs].to(self.blank.dtype).reshape(*ids.shape, self.inputs)
+
+
+class PackedWeight(Tensor):
+    """Products and look-ups use the packed form. Any other use gets floats, made each time."""
+
+    matrix: PackedMatrix
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, matrix: PackedMatrix, is_transposed: bool) -> "PackedWeight":
+        shape = (matrix.outputs, matrix.inputs)[:: -1 if is_transposed else 1]
+        weight = matrix.blank.expand(shape).as_subclass(cls)
+        weight.matrix, weight.is_transposed = matrix, is_transposed
+        return weight
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in _DESCRIPTIONS:
+            return super().__torch_function__(func, types, args, kwargs)
+        is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        if isinstance(args[0] if args and is_write else kwargs.get("tensor", kwargs.get("out")), cls):
+            raise GinghamError(
+                "a quantised weight cannot be changed; change the model, or merge its adapters, "
+                "before it is quantised"
+            )
+        if (found := _from_packed_form(name, *args, **kwargs)) is not None:
+            return found
+
+        def floats(weight: PackedWeight) -> Tensor:
+            return weight.matrix.floats().T if weight.is_transposed else weight.matrix.floats()
+
+        args, kwargs = tree_map_only(cls, floats, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+def _from_packed_form(name: str, /, *args: Any, **kwargs: Any) -> Tensor | None:
+    match name, args, kwargs:
+        case "data" | "detach", [PackedWeight() as weight], _:
+            return weight
+        case "T" | "t", [PackedWeight() as weight], _:
+            return PackedWeight.of(weight.matrix, not weight.is_transposed)
+        case "linear", [x, PackedWeight(is_transposed=False) as weight, *bias], _:
+            return weight.matrix.multiply(x, *bias, **kwargs)
+        case "matmul" | "__matmul__", [x, PackedWeight(is_transposed=True) as w], _ if not kwargs:
+            return w.matrix.multiply(x)
+        case "addmm", [addend, x, PackedWeight(is_transposed=True) as weight], _ if not kwargs:
+            return weight.matrix.multiply(x, addend)
+        case "embedding", [ids, PackedWeight(is_transposed=False) as weight], {"max_norm": None}:
+            return weight.matrix.look_up(ids)
+    return None
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's linear layers keep their weights as `[inputs, outputs]`."""
+    return any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__)
+
+
+class PackedLayer(nn.Module):
+    packed: PackedMatrix
+
+    @property
+    def weight(self) -> Tensor:
+        return PackedWeight.of(self.packed, is_transposed(self))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Callable[..., Any], Any, Any]:
+        return _new_layer, (type(self).__bases__[1],), self.__dict__
+
+
+@functools.cache
+def _packed_class(stock: type[nn.Module]) -> type[PackedLayer]:
+    return type(f"Packed{stock.__name__}", (PackedLayer, stock), {})
+
+
+def _new_layer(stock: type[nn.Module]) -> PackedLayer:
+    return object.__new__(_packed_class(stock))
+
+
+def give_matrix(layers: list[nn.Module], matrix: PackedMatrix) -> None:
+    """Only the first of tied layers lists it, so that it is moved and saved once."""
+    for layer in layers:
+        del layer.weight
+        layer.__class__ = _packed_class(type(layer))
+    layers[0].packed = matrix
+    for layer in layers[1:]:
+        vars(layer)["packed"] = matrix

@@ -1,0 +1,43 @@
+"""From a name to a model on a device. What cannot fit is refused before it is downloaded."""
+
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+from gingham.choice import DeviceInfo, open_device
+from gingham.llm import footprint
+from gingham.llm.architecture import skeleton
+from gingham.llm.placement import place
+from gingham.llm.sources import Source
+from gingham.llm.widths import require_bits
+
+
+@dataclass(frozen=True)
+class Placed:
+    source: Source
+    skeleton: Any
+    device: DeviceInfo
+    bits: int
+    context: int
+
+    @classmethod
+    def find(
+        cls,
+        name: str | PathLike[str],
+        bits: int | None,
+        device: str | None,
+        context: int | None,
+        trust_remote_code: bool,
+    ) -> "Placed":
+        if bits is not None:
+            require_bits(bits)
+        source = Source.find(name)
+        model = skeleton(source, trust_remote_code)
+        size = footprint.of_model(source.name, model)
+        context = size.context(context)
+        return cls(source, model, *place(size, context, bits, device), context)
+
+    def load(self) -> Any:
+        from gingham.llm.loading import load
+
+        return load(self.source, self.skeleton, self.bits, open_device(self.device))

@@ -1,0 +1,167 @@
+"""Where a model's files are: a folder, or a repository on Hugging Face."""
+
+import contextlib
+import hashlib
+import importlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gingham.errors import GinghamError
+
+CONFIG = "config.json"
+_SINGLE = "model.safetensors"
+_INDEX = f"{_SINGLE}.index.json"
+
+
+def import_extra(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise GinghamError(
+            f"language models need {error.name}; install it with: "
+            'python -m pip install "transformers>=5"'
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise GinghamError(f"{path} cannot be read ({error}); fetch it again") from error
+    if not isinstance(found, dict):
+        raise GinghamError(f"{path} is not a JSON object; fetch it again")
+    return found
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    errors = import_extra("huggingface_hub.errors")
+    try:
+        yield
+    except GinghamError:
+        raise
+    except errors.GatedRepoError as error:
+        raise GinghamError(
+            f"{name} is gated: accept its terms on its Hugging Face page, and then log in with "
+            "`hf auth login` or set HF_TOKEN"
+        ) from error
+    except Exception as error:
+        causes = (error, error.__cause__)
+        statuses = {getattr(getattr(x, "response", None), "status_code", None) for x in causes}
+        if isinstance(error, errors.HFValidationError) or statuses & {401, 403, 404}:
+            raise GinghamError(
+                f"{name!r} is neither a folder nor a model that Hugging Face lets you read; check "
+                "the spelling (owner/name), and for a private model log in with `hf auth login`"
+            ) from error
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise GinghamError(
+            f"{name} cannot be downloaded ({reason}); check the network and run this again, which "
+            "resumes the download, or name a folder that holds the model"
+        ) from error
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    # For a repository, its snapshot in the hub's cache, which fills as files are asked for.
+    folder: Path
+    is_remote: bool
+
+    @classmethod
+    def find(cls, typed: str | PathLike[str]) -> "Source":
+        """It downloads the configuration, and nothing else."""
+        given = Path(typed).expanduser()
+        name = str(typed).strip()
+        folder = given if given.exists() else Path(name).expanduser()
+        if folder.is_file() and (folder.name == CONFIG or folder.suffix == ".safetensors"):
+            folder = folder.parent
+        if name and (folder / CONFIG).is_file():
+            return cls(str(folder), folder, is_remote=False)
+        if name and folder.exists():
+            raise GinghamError(f"{folder} is not a model's folder: it has no {CONFIG}")
+        name = re.sub(r"^(https?://)?(huggingface|hf)\.co/", "", name).rstrip("/")
+        with _explained(name):
+            config = import_extra("huggingface_hub").hf_hub_download(name, CONFIG)
+        return cls(name, Path(config).parent, is_remote=True)
+
+    @property
+    def revision(self) -> dict[str, str]:
+        """Keeps every file to the configuration's commit."""
+        return {"revision": self.folder.name} if self.is_remote else {}
+
+    def optional(self, file: str) -> Path | None:
+        if self.is_remote and not (self.folder / file).exists():
+            hub = import_extra("huggingface_hub")
+            with _explained(self.name), contextlib.suppress(hub.errors.EntryNotFoundError):
+                hub.hf_hub_download(self.name, file, **self.revision)
+        return self.folder / file if (self.folder / file).exists() else None
+
+    def shards(self) -> list[Path]:
+        """Those that are missing are downloaded."""
+        names = [_SINGLE]
+        if not (self.folder / _SINGLE).exists() and (index := self.optional(_INDEX)):
+            names = sorted(set(map(str, read_json(index).get("weight_map", {}).values())))
+            if not names or any(Path(name).name != name for name in names):
+                raise GinghamError(f"{index} does not list shards beside it; fetch it again")
+        missing = [name for name in names if not (self.folder / name).exists()]
+        if missing and not self.is_remote:
+            raise self._lacking(missing[0])
+        if missing:
+            with _explained(self.name):
+                self._download(missing)
+        return [self.folder / name for name in names]
+
+    def _lacking(self, file: str) -> GinghamError:
+        return GinghamError(
+            f"{self.name} has no {file}; gingham reads weights as safetensors, which "
+            "transformers' save_pretrained writes"
+        )
+
+    def _download(self, files: list[str]) -> None:
+        """The hub's own client throws a cut-off download away, and a shard is gigabytes."""
+        from filelock import FileLock
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.file_download import http_get
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        wanted = {}
+        for file in files:
+            url = hf_hub_url(self.name, file, revision=self.folder.name)
+            try:
+                wanted[self.folder / f"{file}.partial"] = url, get_hf_file_metadata(url)
+            except errors.EntryNotFoundError:
+                raise self._lacking(file) from None
+        needed = sum((facts.size or 0) for _, facts in wanted.values())
+        needed -= sum(partial.stat().st_size for partial in wanted if partial.exists())
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise GinghamError(
+                f"{self.name} needs {needed / 2**30:.1f} GiB of disk, and {self.folder} has "
+                f"{free / 2**30:.1f}; free some, or set HF_HOME to a folder on another disk"
+            )
+        for partial, (url, facts) in wanted.items():
+            whole = partial.with_suffix("")
+            with FileLock(partial.with_suffix(".lock")):
+                if whole.exists():
+                    continue
+                with partial.open("ab") as output:
+                    sizes: Any = {"resume_size": output.tell(), "expected_size": facts.size}
+                    headers = build_hf_headers()
+                    http_get(url, output, headers=headers, displayed_filename=whole.name, **sizes)
+                _verify(partial, facts.etag or "")
+                partial.rename(whole)
+
+
+def _verify(file: Path, tag: str) -> None:
+    """The tag of a large file is its SHA-256."""
+    with file.open("rb") as contents:
+        is_wrong = len(tag) == 64 and hashlib.file_digest(contents, "sha256").hexdigest() != tag
+    if is_wrong:
+        file.unlink()
+        raise GinghamError(f"{file.stem} arrived damaged, and was deleted; run this again")
