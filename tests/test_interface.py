@@ -75,11 +75,22 @@ def test_records_are_frozen():
     ],
 )
 def test_a_missing_or_unsupported_package_says_what_to_install(sabotage, advice):
-    code = f"import sys; {sabotage}\nfrom gingham.cli import main\nsys.argv[1:] = %r\nmain()"
-    refused = run_code(code % ["run", "--device", "llvm:0", __file__], check=False)
+    refused = run_code(
+        f"""
+        import sys; {sabotage}
+        from gingham import cli, settings
+        from gingham.launch import script, session
+        cli.app(["devices"], standalone_mode=False)
+        sys.stdout.flush()
+        # What the Python that `gingham run` becomes does as it starts.
+        settings.export_run(settings.Run("llvm:0", False), script.BOOT_FOLDER)
+        session.join_run()
+        """,
+        check=False,
+    )
     assert refused.returncode == 1
     assert advice in refused.stderr and "Traceback" not in refused.stderr
-    assert advice in run_code(code % ["devices"]).stdout
+    assert advice in refused.stdout
 
 
 def test_an_interface_that_is_missed_while_registering_is_named_too():

@@ -16,7 +16,17 @@ if TYPE_CHECKING:
 
 _Module = TypeVar("_Module", bound="torch.nn.Module")
 
-__all__ = ["DeviceInfo", "GinghamError", "Stats", "configure_keras", "device", "devices", "load_model", "quantize", "stats"]
+__all__ = [
+    "DeviceInfo",
+    "GinghamError",
+    "Stats",
+    "configure_keras",
+    "device",
+    "devices",
+    "load_model",
+    "quantize",
+    "stats",
+]
 __version__ = "0.1.0"
 
 
@@ -57,7 +67,7 @@ def load_model(
     from gingham.llm.models import Placed
 
     # How long the texts will be is not known here, so the weights decide.
-    return Placed.find(name, bits, device and str(device), 1, trust_remote_code).load()
+    return Placed.find(name, bits, str(device or ""), 1, trust_remote_code).load()
 
 
 def load_ipython_extension(shell: object) -> None:

@@ -25,7 +25,9 @@ DeviceOption = Annotated[
 ContextOption = Annotated[
     int | None,
     typer.Option(
-        metavar="TOKENS", min=2, help="The longest conversation. Default: 2048, or the model's most."
+        metavar="TOKENS",
+        min=2,
+        help="The longest conversation. Default: 2048, or the model's most.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]

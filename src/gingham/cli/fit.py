@@ -93,7 +93,9 @@ def _cell(width: dict[str, Any]) -> str:
         return "-"
     verdict = {True: "fits", False: "too large", None: "unknown"}[width["fits"]]
     rate = width["tokens_per_second"]
-    return f"{verdict}, {rate:.{rate < 10:d}f}/s" if rate and width["fits"] is not False else verdict
+    return (
+        f"{verdict}, {rate:.{rate < 10:d}f}/s" if rate and width["fits"] is not False else verdict
+    )
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -104,7 +106,9 @@ def _print_report(report: dict[str, Any]) -> None:
     guess = ", with the layers of a usual model" if report["is_guessed"] else ""
     print(f"{report['model']}: {size} parameters{guess}; {report['context']} tokens of context\n")
     widths = [f"{need['bits']} bits" for need in needs]
-    print_table(("", *widths), ([part, *(amount(n[f"{part}_bytes"]) for n in needs)] for part in _PARTS))
+    print_table(
+        ("", *widths), ([part, *(amount(n[f"{part}_bytes"]) for n in needs)] for part in _PARTS)
+    )
     print()
     print_table(
         ("device", "room", "bandwidth", *widths),

@@ -124,6 +124,12 @@ class Scatter(Computed):
     # The op that joins an old element with its new one, or None to replace it.
     combine: str | None
 
+    def onto(self, base: Value, indices: Shape, body: Expr) -> Scatter:
+        """The same change, made to another array."""
+        value = Scatter(base.shape, self.axes, indices, body)
+        value.base, value.combine = base, self.combine
+        return value
+
 
 @dataclass(frozen=True)
 class Output:

@@ -30,7 +30,9 @@ def bandwidth_of(device: DeviceInfo) -> float | None:
     tell(f"measuring the memory of {device.id}")
     heard: dict[str, float] = {}
     variables = {"PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path)}
-    run_script([sys.executable, __file__, device.id], heard.update, lambda: IMPORT_SECONDS, variables)
+    run_script(
+        [sys.executable, __file__, device.id], heard.update, lambda: IMPORT_SECONDS, variables
+    )
     if heard:
         with contextlib.suppress(GinghamError):
             write_atomically(file, str(heard["bandwidth"]))

@@ -1,15 +1,17 @@
 """Feeds tokens to a model, and gives the logits of the next."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 from gingham.llm.footprint import CHUNK
 from gingham.pytorch.capture import Captured
+from gingham.pytorch.generation import TRUSTED, has_fixed_steps
 from gingham.pytorch.payload import DEVICE_NAME
 
 # Attention reads the cache up to the next multiple of this.
@@ -68,7 +70,11 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._fed: list[int] = []
-        self._state: dict[str, Any] = {}
+        self._state: Any = None
+        # Its name differs among models, and among versions of transformers.
+        taken = inspect.signature(model.forward).parameters
+        names = ("cache", "past_key_values", "cache_params", "state")
+        self._state_name = next((name for name in names if name in taken), names[0])
 
     def logits_after(self, tokens: Sequence[int]) -> Tensor:
         """On the CPU. What these tokens share with the last call's is not fed again."""
@@ -81,18 +87,14 @@ class Decoder:
         return logits
 
     def _feed(self, tokens: Sequence[int], start: int, held: int) -> Tensor:
-        if start < held or not held or not self._state:
-            start, self._state = 0, {}
-        model = self._model
-        # A recurrent state may take only one token at a time, and a model with none needs all.
-        is_chunked = isinstance(self._state.get("past_key_values"), DynamicCache)
+        if start < held or not held or self._state is None:
+            start, self._state = 0, None
         while start < len(tokens):
-            end = start + 1 if self._state else len(tokens)
-            end = min(start + CHUNK, len(tokens)) if is_chunked else end
-            output = model(self._upload([tokens[start:end]]), use_cache=True, **self._state)
-            names = ("past_key_values", "cache_params", "state")
-            self._state = {name: output[name] for name in names if name in output}
-            start = end
+            # A recurrent state may take only one token at a time, and a model with none needs all.
+            end = len(tokens) if self._state is None else start + 1
+            state = {} if self._state is None else {self._state_name: self._state}
+            output = self._model(self._upload([tokens[start:end]]), use_cache=True, **state)
+            self._state, start = output.get(self._state_name), end
         logits: Tensor = output.logits[0, -1].float().cpu()
         return logits
 
@@ -111,7 +113,7 @@ class RepeatingDecoder(Decoder):
         self._captured = None
         if model.device.type == DEVICE_NAME:
             backend = torch.get_device_module(DEVICE_NAME).backend
-            self._captured = Captured(backend, ("transformers", "typing_extensions"))
+            self._captured = Captured(backend, TRUSTED, at_once=True)
 
     def _feed(self, tokens: Sequence[int], start: int, held: int) -> Tensor:
         cursor = self._cursor
@@ -119,7 +121,7 @@ class RepeatingDecoder(Decoder):
             is_chunk = start + 1 < len(tokens) and start + CHUNK <= cursor.capacity
             count = CHUNK if is_chunk else 1
             own = list(tokens[start : start + count])
-            # Padding leaves keys behind the last token. The mask hides them until they are replaced.
+            # Padding leaves keys past the last token. The mask hides them until they are replaced.
             padded = own + own[-1:] * (count - len(own))
             cursor.window = min(-(-(start + count) // WINDOW_STEP) * WINDOW_STEP, cursor.capacity)
             numbers = self._upload([start, len(own) - 1, *padded])
@@ -138,9 +140,9 @@ class RepeatingDecoder(Decoder):
         output = self._model(
             tokens,
             position_ids=cursor.positions[None],
-            past_key_values=self._cache,
             use_cache=True,
             logits_to_keep=numbers[1:2],
+            **{self._state_name: self._cache},
         )
         cursor.start = cursor.positions = None
         logits: Tensor = output.logits.reshape(-1).to(torch.float32, copy=True)
@@ -148,9 +150,6 @@ class RepeatingDecoder(Decoder):
 
 
 def decoder_for(model: Any, context: int) -> Decoder:
-    """transformers marks the models whose steps depend on no number that Python holds."""
-    config = model.config.get_text_config(decoder=True)
-    is_plain = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION
-    if is_plain and model._can_compile_fullgraph and model._supports_logits_to_keep():
+    if has_fixed_steps(model, _ATTENTION) and model._supports_logits_to_keep():
         return RepeatingDecoder(model, context)
     return Decoder(model)

@@ -134,7 +134,9 @@ def of_model(name: str, model: Any) -> Footprint:
 
     config, found = model.config.get_text_config(decoder=True).to_dict(), candidates(model)
     matrices = [
-        Matrix(*one.shape, one.is_sensitive, not all(isinstance(x, nn.Embedding) for x in one.layers))
+        Matrix(
+            *one.shape, one.is_sensitive, not all(isinstance(x, nn.Embedding) for x in one.layers)
+        )
         for one in found
     ]
     packed = {one.weight for one in found}

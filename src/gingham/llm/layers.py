@@ -13,8 +13,10 @@ from gingham.errors import GinghamError
 from gingham.pytorch import packed
 
 _DESCRIPTIONS = frozenset(
-    "shape dtype device ndim layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta "
-    "is_nested is_sparse size dim numel element_size is_floating_point __len__".split()
+    """
+    shape dtype device ndim layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta
+    is_nested is_sparse size dim numel element_size is_floating_point __len__
+    """.split()  # noqa: SIM905
 )
 _WRITES = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
 
@@ -28,7 +30,9 @@ class PackedMatrix(nn.Module):
     def __init__(self, outputs: int, inputs: int, bits: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.outputs, self.inputs, self.bits = outputs, inputs, bits
-        for name, room in zip(("codes", "scales"), packed.empty(outputs, inputs, bits), strict=True):
+        for name, room in zip(
+            ("codes", "scales"), packed.empty(outputs, inputs, bits), strict=True
+        ):
             self.register_buffer(name, room)
         blank = torch.tensor(torch.nan, dtype=dtype, device="cpu")
         self.register_buffer("blank", blank, persistent=False)
@@ -87,9 +91,11 @@ class PackedWeight(Tensor):
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _DESCRIPTIONS:
-            return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        if isinstance(args[0] if args and is_write else kwargs.get("tensor", kwargs.get("out")), cls):
+        if isinstance(
+            args[0] if args and is_write else kwargs.get("tensor", kwargs.get("out")), cls
+        ):
             raise GinghamError(
                 "a quantised weight cannot be changed; change the model, or merge its adapters, "
                 "before it is quantised"
@@ -138,11 +144,11 @@ class PackedLayer(nn.Module):
 
 
 @functools.cache
-def _packed_class(stock: type[nn.Module]) -> type[PackedLayer]:
+def _packed_class(stock: Any) -> type[PackedLayer]:
     return type(f"Packed{stock.__name__}", (PackedLayer, stock), {})
 
 
-def _new_layer(stock: type[nn.Module]) -> PackedLayer:
+def _new_layer(stock: Any) -> PackedLayer:
     return object.__new__(_packed_class(stock))
 
 
@@ -150,7 +156,8 @@ def give_matrix(layers: list[nn.Module], matrix: PackedMatrix) -> None:
     """Only the first of tied layers lists it, so that it is moved and saved once."""
     for layer in layers:
         del layer.weight
-        layer.__class__ = _packed_class(type(layer))
+        stock: Any = type(layer)
+        layer.__class__ = _packed_class(stock)
     layers[0].packed = matrix
     for layer in layers[1:]:
         vars(layer)["packed"] = matrix

@@ -8,13 +8,14 @@ built, it is handed float32 in their place.
 from gingham.graph import expr as ex
 from gingham.graph.dtypes import DType, float32, int16
 from gingham.graph.expr import Expr
-from gingham.graph.values import Map, Value, compute, make_axes
+from gingham.graph.values import Map, Scatter, Value, compute, make_axes
 
 
 class Widened(Map):
     """A tensor of the type `narrow`, in float32."""
 
     narrow: DType
+    stored: Value
 
 
 def stored_type(dtype: DType) -> DType:
@@ -48,10 +49,13 @@ def widen(stored: Value, dtype: DType) -> Value:
     if dtype not in stored.derived:
         axes, indices = make_axes(stored.shape)
         value = Widened(stored.shape, axes, indices, _from_bits(stored[indices], dtype))
-        value.narrow = dtype
+        value.narrow, value.stored = dtype, stored
         stored.derived[dtype] = value
     return stored.derived[dtype]
 
 
 def narrow(value: Value, dtype: DType) -> Value:
+    base = value.base if isinstance(value, Scatter) and not value.combine else None
+    if isinstance(value, Scatter) and isinstance(base, Widened) and base.narrow is dtype:
+        return value.onto(base.stored, value.indices, _to_bits(value.body, dtype))
     return compute(value.shape, lambda at: _to_bits(value[at], dtype)) if dtype.is_half else value

@@ -7,7 +7,7 @@ from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.dtypes import DType
 from gingham.graph.index import Index, Shape
-from gingham.graph.values import Input, Value, compute, full, scatter
+from gingham.graph.values import Input, Scatter, Value, compute, full, scatter
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,11 @@ def write(version: Version | None, view: SymbolicView, value: Value) -> Version 
     if 0 in view.shape:
         return version
     assert ix.same_shape(value.shape, view.shape)
+    is_flat = version and version.value.rank == 1
+    if version and is_flat and isinstance(value, Scatter) and value.base is read(version, view):
+        # Changing a few elements of a view must not copy the rest, as in a cache of attention.
+        indices = version.locate(view.offset, value.indices, view.strides)
+        return Version(value.onto(version.value, indices, value.body), version.strides)
     if value.shape != view.shape:
         value = compute(view.shape, value.__getitem__)
     if view.covers_storage():

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from gingham.lowering.trace import Trace
 from gingham.pytorch.backend import Backend
 from gingham.pytorch.payload import Payload, is_ours, payload_of
 from gingham.pytorch.recorder import draw_key
-from gingham.pytorch.tape import Entry
+from gingham.pytorch.tape import Entry, scalars_of, trace_of
 from gingham.runtime.recent import Recent
 
 MOST_LAYOUTS = 8
@@ -33,13 +34,18 @@ class _Recording:
     structure: Any
     # The storages that had contents before their first op.
     given: set[Payload]
+    # Once it has been repeated: its trace, each slot's storage in the recording, and its scalars.
+    traced: tuple[Trace, list[Payload], bytes] | None = None
 
 
 class Captured:
-    """`trusted` names the packages whose code keeps no state that a call could change."""
+    """`trusted` names the packages whose code keeps no state that a call could change.
 
-    def __init__(self, backend: Backend, trusted: Collection[str]) -> None:
-        self._backend = backend
+    With `at_once`, a repeat skips the tape and is waited for, as suits a result that is read next.
+    """
+
+    def __init__(self, backend: Backend, trusted: Collection[str], at_once: bool = False) -> None:
+        self._backend, self._at_once = backend, at_once
         self._trusted = {"torch", "gingham", *trusted, *sys.stdlib_module_names} - {"random"}
         self._watched: Recent[Hashable, list[_Recording | None]] = Recent(MOST_LAYOUTS)
         self._ready: Recent[Hashable, _Recording] = Recent(MOST_LAYOUTS)
@@ -61,6 +67,9 @@ class Captured:
         if len(seen) > MOST_WATCHES or sys.getprofile():
             return function(argument)
         result, recording = self._watch(function, argument, inputs)
+        if self._at_once:
+            # So that the watched calls and the repeats are one program.
+            self._backend.engine.cut("a watched step ended")
         if recording and seen[-1] and self._are_alike(seen[-1], recording):
             self._ready.put(key, recording)
         seen[-1:] = None, recording if len(seen) < MOST_WATCHES else None
@@ -138,17 +147,34 @@ class Captured:
                 swaps[payload] = payload_of(results[payload])
         with engine.lock:
             engine.cut("a step is repeated")
-            for entry in recording.entries:
-                scalars = entry.scalars
-                if entry.signature.op.lowering.is_random:
-                    scalars = [*scalars[:-1], draw_key(engine.generator)]
-                again = Entry(entry.signature, [swaps.get(p, p) for p in entry.payloads], scalars)
-                for payload in (*again.written, *again.results):
-                    payload.is_pending, payload.error = True, None
-                engine.tape.append(again)
+            if not self._ran_at_once(recording, swaps):
+                self._put_on_tape(recording, swaps)
         return tree_unflatten(
             [results[payload_of(x)] for x in recording.outputs], recording.structure
         )
+
+    def _ran_at_once(self, recording: _Recording, swaps: dict[Payload, Payload]) -> bool:
+        if recording.traced is None or self._backend.engine.auditor:
+            return False
+        trace, recorded, scalars = recording.traced
+        payloads = list(map(swaps.get, recorded, recorded))
+        return self._backend.engine.try_run(trace, payloads, scalars)
+
+    def _put_on_tape(self, recording: _Recording, swaps: dict[Payload, Payload]) -> None:
+        engine, draws = self._backend.engine, False
+        for entry in recording.entries:
+            scalars = entry.scalars
+            if entry.signature.op.lowering.is_random:
+                scalars, draws = [*scalars[:-1], draw_key(engine.generator)], True
+            again = Entry(entry.signature, [swaps.get(p, p) for p in entry.payloads], scalars)
+            for payload in (*again.written, *again.results):
+                payload.is_pending, payload.error = True, None
+            engine.tape.append(again)
+        if self._at_once and not draws:
+            trace, payloads = trace_of(engine.tape, keep=())
+            back = {new: old for old, new in swaps.items()}
+            recorded = [back.get(payload, payload) for payload in payloads]
+            recording.traced = trace, recorded, scalars_of(engine.tape)
 
 
 def _is_whole_storage(x: Any) -> bool:

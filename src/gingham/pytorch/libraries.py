@@ -12,6 +12,7 @@ import torch
 from gingham.errors import warn
 from gingham.imports import after_import
 from gingham.pytorch import DEVICE_NAME
+from gingham.pytorch.generation import adapt_compiled_call, adapt_generation
 from gingham.pytorch.lightning import LIGHTNING_ADAPTERS
 
 _GPU_TYPES = ("cuda", "mps", "xpu")
@@ -123,6 +124,11 @@ def _adapt_device_map(module: Any, target: torch.device) -> None:
     module.check_and_set_device_map = check
 
 
+def _adapt_models(module: Any, target: torch.device) -> None:
+    _adapt_device_map(module, target)
+    adapt_compiled_call(module, target)
+
+
 def _adapt_attention(module: Any, target: torch.device) -> None:
     """The engine's attention shares keys among heads under any mask, so they need no copies."""
     stock = module.use_gqa_in_sdpa
@@ -154,7 +160,8 @@ _ENGINE_ADAPTERS = {
     "keras.src.backend.torch.trainer": _adapt_keras,
     "transformers.integrations.hub_kernels": _adapt_hub_kernels,
     "transformers.integrations.sdpa_attention": _adapt_attention,
-    "transformers.modeling_utils": _adapt_device_map,
+    "transformers.generation.utils": adapt_generation,
+    "transformers.modeling_utils": _adapt_models,
     "torch._dynamo": _adapt_compiler,
 }
 

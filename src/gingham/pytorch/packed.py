@@ -45,7 +45,7 @@ def pack(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
     def error(scales: Tensor) -> Tensor:
         exact, codes = rounded(scales)
-        return torch.linalg.vector_norm(exact.sub_(codes), dim=-1, keepdim=True) * scales.abs()
+        return scales.abs().mul_(torch.linalg.vector_norm(exact.sub_(codes), dim=-1, keepdim=True))
 
     scales, *others = ((peaks / code).bfloat16().float() for code in PEAK_CODES[bits])
     least = error(scales) if others else scales

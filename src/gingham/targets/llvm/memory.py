@@ -30,18 +30,22 @@ class HostMemory:
 def allocate(nbytes: int) -> HostMemory:
     if nbytes < MAPPED_BYTES:
         return _placed(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT, 0)
-    # Huge pages spare strided walks their address-translation misses.
-    huge = hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= HUGE_PAGE * 3 // 4
-    boundary = HUGE_PAGE if huge else PAGE
+    # Huge pages spare strided walks their address-translation misses. One is taken whole at its
+    # first touch, so a tail that would fill little of one gets ordinary pages.
+    huge_bytes = (nbytes + HUGE_PAGE // 4) // HUGE_PAGE * HUGE_PAGE
+    boundary = HUGE_PAGE if huge_bytes and hasattr(mmap, "MADV_HUGEPAGE") else PAGE
     try:
         # Private, so that a forked child's writes stay its own.
         mapping = mmap.mmap(-1, nbytes + PAGE + 2 * boundary, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise MemoryError(str(error)) from error
-    if huge:
+    block = np.frombuffer(mapping, np.uint8)
+    if boundary == HUGE_PAGE:
+        start = -block.ctypes.data % boundary
         with contextlib.suppress(OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return _placed(np.frombuffer(mapping, np.uint8), nbytes, boundary, next(_staggers))
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, huge_bytes)
+            mapping.madvise(mmap.MADV_NOHUGEPAGE, start + huge_bytes)
+    return _placed(block, nbytes, boundary, next(_staggers))
 
 
 def _placed(block: Bytes, nbytes: int, boundary: int, stagger: int) -> HostMemory:

@@ -33,9 +33,7 @@ def make_trial(
     left, right, found, wanted = (Buffer(float32, n, slot) for slot, n in enumerate(sizes))
     differs = Buffer(boolean, 1, len(sizes))
 
-    loads = (
-        ex.load(b, (at,), float32) for b, (_, at) in zip((left, right), factors, strict=True)
-    )
+    loads = (ex.load(b, (at,), float32) for b, (_, at) in zip((left, right), factors, strict=True))
     reduction = replace(reduction, body=ex.call("mul", *loads))
     extents = tuple(axis.extent for axis in kernel.axes)
     address = dense_address(kernel.axes)

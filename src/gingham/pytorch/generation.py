@@ -1,0 +1,112 @@
+"""Recording a decoding step costs as much as its arithmetic, so `generate` is made to repeat one.
+
+transformers has a way to do that for `torch.compile`: a cache of fixed size, and a hook.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gingham.pytorch.capture import Captured
+
+TRUSTED = ("transformers", "kernels", "typing_extensions")
+# Attention reads all of a fixed cache. Beyond this many tokens in a batch, that costs too much.
+MOST_TOKENS = 2048
+# The first steps are watched, which a shorter reply would not repay.
+LEAST_NEW_TOKENS = 16
+# With any other option, the cache may be reordered, cut back or handed to the caller.
+_PLAIN_OPTIONS = frozenset(
+    """
+    inputs input_ids attention_mask max_new_tokens min_new_tokens do_sample temperature
+    top_k top_p min_p repetition_penalty no_repeat_ngram_size pad_token_id eos_token_id
+    bos_token_id streamer stopping_criteria logits_processor max_length transformers_version
+    _from_model_config use_cache
+    """.split()  # noqa: SIM905
+)
+
+
+def has_fixed_steps(model: Any, layer_types: set[str]) -> bool:
+    """transformers marks the models whose steps depend on no number that Python holds."""
+    config = model.config.get_text_config(decoder=True)
+    usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    is_known = set(getattr(config, "layer_types", None) or [usual]) <= layer_types
+    return is_known and model._can_compile_fullgraph and not model.config.is_encoder_decoder
+
+
+def _is_worth_repeating(model: Any, args: Any, given: dict[str, Any]) -> bool:
+    stated = model.generation_config.to_diff_dict()
+    options = {name: value for name, value in stated.items() if value} | given
+    prompt = args[0] if args else given.get("inputs", given.get("input_ids"))
+    count = options.get("max_new_tokens") or 0
+    return (
+        len(args) < 2
+        and options.keys() <= _PLAIN_OPTIONS
+        and (stated | given).get("use_cache", True)
+        and isinstance(prompt, Tensor)
+        and prompt.dim() == 2
+        and count >= LEAST_NEW_TOKENS
+        and prompt.numel() + len(prompt) * count <= MOST_TOKENS
+        and not model.training
+        and has_fixed_steps(model, {"full_attention"})
+    )
+
+
+def adapt_generation(module: Any, target: torch.device) -> None:
+    stock = module.GenerationMixin.generate
+
+    @functools.wraps(stock)
+    def generate(model: Any, *args: Any, **options: Any) -> Any:
+        if model.device.type == target.type and _is_worth_repeating(model, args, options):
+            from transformers import CompileConfig
+
+            compiling: Any = CompileConfig()
+            compiling._compile_all_devices = compiling.is_ginghams = True
+            options |= {"cache_implementation": "static", "compile_config": compiling}
+        return stock(model, *args, **options)
+
+    module.GenerationMixin.generate = generate
+
+
+def adapt_compiled_call(module: Any, target: torch.device) -> None:
+    stock = module.PreTrainedModel.get_compiled_call
+
+    def get_compiled_call(model: Any, *args: Any) -> Any:
+        if model.device.type != target.type:
+            return stock(model, *args)
+        if not getattr(args[0], "is_ginghams", False):
+            return model.__call__
+        backend = torch.get_device_module(target.type).backend
+        return _repeating(model, Captured(backend, TRUSTED, at_once=True))
+
+    module.PreTrainedModel.get_compiled_call = get_compiled_call
+
+
+def _repeating(model: Any, captured: Captured) -> Callable[..., Any]:
+    """For one call of `generate`, within which only the tensors change."""
+    last: dict[str, Any] = {}
+
+    def step(**inputs: Any) -> Any:
+        tensors = {
+            name: value
+            for name, value in inputs.items()
+            if any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
+        }
+        rest = {name: value for name, value in inputs.items() if name not in tensors}
+
+        def logits(given: dict[str, Any]) -> Any:
+            last["output"] = model(**given, **rest)
+            return last["output"].logits.clone()
+
+        # Some are the ends of tensors that grow. Their copies are laid out alike at each step.
+        copies = tree_map_only(
+            Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), tensors
+        )
+        found = captured.call(logits, copies, None)
+        output = last["output"]
+        return type(output)(**{**output, "logits": found})
+
+    return step
