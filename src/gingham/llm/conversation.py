@@ -84,7 +84,8 @@ class Conversation:
     def reply(self, message: str, most_tokens: int | None, show: Callable[[str], None]) -> Pace:
         """Ctrl-C ends the reply, and keeps what there is of it."""
         turns, tokens = self._with_message(message)
-        pace, stream = Pace(len(tokens)), _Stream(self._tokenizer, show)
+        pace = Pace(len(tokens))
+        stream: Any = _Stream(self._tokenizer, show)
         try:
             while not pace.cut_by:
                 token = self._choose(self._decoder.logits_after(tokens), tokens)

@@ -34,7 +34,7 @@ class _FixedLayer(CacheLayerMixin):
     is_sliding = False
 
     def __init__(self, cursor: _Cursor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._cursor = cursor
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:

@@ -77,9 +77,10 @@ class Dimensions:
 
     def usual_matrices(self) -> list[Matrix]:
         """Those of a plain transformer. An inner width other than four times means a gate."""
-        width, keys = self.width, Matrix(self.key_width, self.width, is_sensitive=True)
+        width, keys = self.width, Matrix(self.key_width, self.width)
         raising = [Matrix(self.inner, width)] * (1 if self.inner == 4 * width else 2)
-        layer = [*[Matrix(width, width), keys] * 2, *raising, Matrix(width, self.inner)]
+        attention = [Matrix(width, width)] * 2 + [keys, keys._replace(is_sensitive=True)]
+        layer = [*attention, *raising, Matrix(width, self.inner)]
         table = Matrix(self.vocabulary, width, is_multiplied=False)
         return [table, *layer * self.layers, Matrix(self.vocabulary, width, is_sensitive=True)]
 
@@ -151,12 +152,12 @@ def of_model(name: str, model: Any) -> Footprint:
 
 
 def _of_size(name: str, parameters: float) -> Footprint:
-    """Models of today are about 128 times as wide as deep, with keys at most 1,024 wide."""
+    """Models of today are about 128 times as wide as deep, and eight heads share their keys."""
     if not 1e6 <= parameters <= 1e13:
         raise GinghamError(f"a size must lie between 1M and 10T, and {name} does not")
     layers = max(round((parameters / (12 * 128**2)) ** (1 / 3)), 1)
     width = 128 * layers
-    shape = Dimensions(layers, width, layers, min(width // 2, 1024), 0, 0)
+    shape = Dimensions(layers, width, layers, width // 8, 0, 0)
     shape = replace(shape, vocabulary=int(parameters / 24 / width))
     rest = parameters - Footprint(name, shape, shape.usual_matrices()).parameters
     shape = replace(shape, inner=round(rest / (3 * layers * width)) | 1)

@@ -6,8 +6,8 @@ from gingham.graph.packed import WIDTHS as PACKED_BITS
 
 ALL_BITS = (32, 16, 8, 4)
 SCALE_BYTES = 2
-# Attention's keys and values are small, and every later token reads their errors.
-_SENSITIVE = ("lm_head", "v_proj", "k_proj")
+# Widening these two takes SmolLM2's rise in perplexity from 32% to 13%. The keys gain nothing.
+_SENSITIVE = ("lm_head", "v_proj")
 
 __all__ = ["ALL_BITS", "PACKED_BITS"]
 

@@ -30,7 +30,7 @@ def _widened(x: Tensor) -> Tensor:
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     """The heads that share a key lie along a dimension of their own."""
     grouped = _widened(query).unflatten(-3, (key.shape[-3], -1))
-    return grouped.matmul(_widened(key).unsqueeze(-3).mT) * scale
+    return torch.matmul(grouped, _widened(key).unsqueeze(-3).mT) * scale
 
 
 def _averaged(

@@ -15,8 +15,8 @@ from gingham.pytorch.own_ops import OwnOp, can_take_whole, is_tracked
 
 # Where weights must be written out as floats, this many are at a time.
 PIECE = 1 << 23
-# By bits: a block's largest weight is tried as each of these codes, and the least error wins.
-PEAK_CODES = {4: (-8.0, -7.4, -8.6, -6.9), 8: (-127.0,)}
+# By bits, the code of a block's largest weight. Searching among others lowers no perplexity.
+PEAK_CODES = {4: -8, 8: -127}
 
 
 def empty(outputs: int, inputs: int, bits: int, device: Any = "cpu") -> tuple[Tensor, Tensor]:
@@ -38,23 +38,12 @@ def pack(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     lowest, highest = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
     # A scale has a sign, so the larger end gets the longer side of the codes.
     peaks, middle = torch.where(-lowest > highest, lowest, highest), 1 << bits - 1
-
-    def rounded(scales: Tensor) -> tuple[Tensor, Tensor]:
-        exact = blocks / scales.masked_fill(scales == 0, 1)
-        return exact, exact.round().clamp_(-middle, middle - 1)
-
-    def error(scales: Tensor) -> Tensor:
-        exact, codes = rounded(scales)
-        return scales.abs().mul_(torch.linalg.vector_norm(exact.sub_(codes), dim=-1, keepdim=True))
-
-    scales, *others = ((peaks / code).bfloat16().float() for code in PEAK_CODES[bits])
-    least = error(scales) if others else scales
-    for other in others:
-        found = error(other)
-        scales, least = torch.where(found < least, other, scales), torch.minimum(found, least)
-    codes = rounded(scales)[1].add_(middle).int().unflatten(-1, (-1, WORD_BITS // bits))
+    scales = (peaks / PEAK_CODES[bits]).bfloat16()
+    exact = blocks / scales.float().masked_fill_(scales == 0, 1)
+    codes = exact.round_().clamp_(-middle, middle - 1).add_(middle).int()
+    codes = codes.unflatten(-1, (-1, WORD_BITS // bits))
     words = (codes << _shifts(bits, rows.device)).sum(-1, dtype=torch.int32)
-    return words.permute(0, 2, 3, 1), scales[..., 0].bfloat16().view(torch.int16).mT
+    return words.permute(0, 2, 3, 1), scales[..., 0].view(torch.int16).mT
 
 
 def decode(words: Tensor, scales: Tensor) -> Tensor:

@@ -84,7 +84,8 @@ def on_stock(entry: Entry, contents: Contents, drawn: Contents | None = None) ->
         returned: Any = aten.native_dropout_backward(args[0], mask, 1 / (1 - args[1] or 1)), mask
     elif signature.op.name == "gingham.attention.dropout" and drawn:
         weights = views_of(entry, after | drawn)[-1]
-        returned = attention_by_parts(*args, **(kwargs | {"stays": ~weights.signbit()}))
+        kwargs["stays"] = ~weights.signbit()
+        returned = attention_by_parts(*args, **kwargs)
     elif drawn is not None:
         return drawn
     else:

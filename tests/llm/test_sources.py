@@ -1,0 +1,119 @@
+"""Downloads, from a hub of our own on the loopback interface."""
+
+import hashlib
+import http.server
+import threading
+
+import pytest
+from huggingface_hub import constants
+from language_models import save, tiny
+
+import gingham
+from gingham.llm import placement
+
+COMMIT = "c" * 40
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, **headers):
+        self.send_response(status)
+        for name, value in {"X_Repo_Commit": COMMIT, "Content_Length": 0, **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+
+    def do_GET(self):
+        hub, parts = self.server, self.path.split("/")
+        if parts[2] != "tiny":
+            return self.answer(
+                401, X_Error_Code="GatedRepo" if parts[2] == "gated" else "RepoNotFound"
+            )
+        file = hub.folder / parts[-1]
+        if not file.exists():
+            return self.answer(404, X_Error_Code="EntryNotFound")
+        whole = file.read_bytes()
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        body, is_weights = whole[start:], file.suffix == ".safetensors" and self.command == "GET"
+        if is_weights:
+            hub.starts.append(start)
+            if hub.is_down and start:
+                return self.answer(400)
+        facts = {"ETag": hashlib.sha256(whole).hexdigest(), "Content_Length": len(body)}
+        span = {"Content_Range": f"bytes {start}-{len(whole) - 1}/{len(whole)}"} if start else {}
+        self.answer(206 if start else 200, **facts, **span)
+        if self.command == "GET":
+            self.wfile.write(hub.spoil(body) if is_weights else body)
+        return None
+
+    do_HEAD = do_GET  # noqa: N815
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.folder = save(tiny("llama"), tmp_path / "served", shard="1GB")
+    server.starts, server.is_down, server.spoil = [], False, bytes
+    address = f"http://127.0.0.1:{server.server_port}"
+    changes = {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "DOWNLOAD_CHUNK_SIZE": 1024,
+    }
+    for name, value in changes.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def load(name="our/tiny"):
+    return gingham.load_model(name, 32, "cpu")
+
+
+def test_a_download_resumes_and_then_needs_no_network(hub):
+    hub.is_down, hub.spoil = True, lambda body: body[:4096]
+    with pytest.raises(gingham.GinghamError, match="run this again, which resumes"):
+        load()
+    hub.is_down, hub.spoil, hub.starts = False, bytes, []
+    assert load().lm_head.weight.equal(tiny("llama").lm_head.weight)
+    assert hub.starts == [4096]
+    hub.shutdown()
+    hub.server_close()
+    assert load(" https://huggingface.co/our/tiny/").config.vocab_size == 200
+    with pytest.raises(gingham.GinghamError, match=r"cannot be downloaded .* check the network"):
+        load("our/other")
+
+
+def test_a_shard_that_arrives_damaged_is_not_kept(hub):
+    hub.spoil = lambda body: body[:-4] + b"oops"
+    with pytest.raises(gingham.GinghamError, match="arrived damaged"):
+        load()
+    hub.spoil = bytes
+    assert load().lm_head.weight.equal(tiny("llama").lm_head.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("our/gated", "is gated: accept its terms"),
+        ("our/tinny", "neither a folder nor a model"),
+        ("./no/such/folder", "neither a folder nor a model"),
+    ],
+)
+def test_a_model_that_cannot_be_had(hub, name, message):
+    with pytest.raises(gingham.GinghamError, match=message):
+        load(name)
+
+
+def test_what_cannot_fit_is_refused_before_its_weights_are_fetched(hub, monkeypatch):
+    monkeypatch.setattr(placement, "room_on", lambda device: 200_000)
+    with pytest.raises(gingham.GinghamError, match=r"does not fit on cpu; .*--device \S+ --bits 8"):
+        load()
+    assert not hub.starts
