@@ -20,6 +20,8 @@ from gingham.graph.values import Computed, Contract, Map, Pause, Reduce, Scatter
 
 # Bounds the time to compile one kernel. An optimizer's update has well under 100 nodes.
 MAX_NODES = 400
+# A check takes up to this many kernels that it needs along to the front.
+MOST_HURRIED = 8
 
 
 @dataclass(frozen=True)
@@ -121,11 +123,19 @@ class Groups:
             if not group.bit & needed:
                 group.phase = len(pauses)
 
-    def in_order(self) -> list[Group]:
-        """Run each group as near as possible to where the user's code had it."""
+    def in_order(self, checks: set[Group]) -> list[Group]:
+        """Run each group as near as possible to where the user's code had it.
 
-        def entry(group: Group) -> tuple[int, int, int, Group]:
-            return group.phase, (group.anchor or group.stages[-1].value).serial, group.bit, group
+        Only `checks` go as early as they can. Every update waits for them, and holds its operands.
+        """
+        urgent = 0
+        for check in checks:
+            is_quick = check.ancestors.bit_count() <= MOST_HURRIED
+            urgent |= check.bit | check.ancestors * is_quick
+
+        def entry(group: Group) -> tuple[int, bool, float, int, Group]:
+            serial = (group.anchor or group.stages[-1].value).serial
+            return group.phase, not group.bit & urgent, serial, group.bit, group
 
         waiting = {group: len(group.after) for group in self.all}
         followers: dict[Group, list[Group]] = {group: [] for group in self.all}

@@ -8,6 +8,7 @@ from gingham.graph.kernel import Buffer, Kernel, merge_dense_axes, split_divided
 from gingham.graph.layout import choose_layouts
 from gingham.graph.limits import Limits
 from gingham.graph.placement import Placement
+from gingham.graph.recomputing import recompute
 from gingham.graph.values import Computed, Graph, Output, reachable
 
 
@@ -28,12 +29,14 @@ def fuse_graph(graph: Graph, limits: Limits, fusion: bool = True) -> Fused:
     flags = [check.failed for check in graph.checks]
     roots = [output.value for output in graph.outputs + graph.shown] + flags
     if fusion:
-        groups = fuse(inline(roots, limits), set(flags), limits, graph.pauses)
+        stored, copies = recompute(inline(roots, limits), set(roots))
+        # A copy that joined its operand's kernel would be made early again.
+        groups = fuse(stored, {*flags, *copies}, limits, graph.pauses)
     else:
         bodies = {value: value.body for value in reachable(roots) if isinstance(value, Computed)}
         groups = fuse(bodies, set(flags), None, graph.pauses)
     placement = Placement(graph, groups)
-    order = groups.in_order()
+    order = groups.in_order({groups.maker[flag] for flag in flags})
     kernels = [split_divided_axes(placement.kernel(group)) for group in order]
 
     def buffers(outputs: list[Output]) -> dict[int, Buffer]:

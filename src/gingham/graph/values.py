@@ -35,7 +35,7 @@ class Value:
         self.shape = shape
         self.dtype = dtype
         # Operands are made first, so serials are a topological order.
-        self.serial = next_serial()
+        self.serial: float = next_serial()
         self.name = ix.unique_name("v")
         # Values made from this one that a later op may want again, by a key of its choosing.
         self.derived: dict[Hashable, Value] = {}

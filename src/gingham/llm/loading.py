@@ -119,7 +119,9 @@ def load(source: Source, skeleton: Any, bits: int, device: torch.device) -> Any:
             matrices = set(waiting.values())
             del model, waiting
             model, waiting = _assemble(source, skeleton, stored, matrices, dtype)
-        for one in candidates(model) if bits in PACKED_BITS else ():
+        # The largest first, since each is on the host too until it is whole.
+        packable = sorted(candidates(model), key=lambda one: -one.weight.numel())
+        for one in packable if bits in PACKED_BITS else ():
             name = waiting.pop(one.weight, None)
             one.pack(bits, device, stored[name].read if name else one.weight.detach().__getitem__)
         for parameter, name in waiting.items():

@@ -1,0 +1,96 @@
+"""Makes a stored map again for its late readers, where its operands are kept until then anyway.
+
+A backward pass reads each activation's result and its operand. Keeping only the operand takes a
+third less memory, for one more pass over the result.
+"""
+
+import itertools
+from collections import defaultdict
+
+from gingham.graph import expr as ex
+from gingham.graph import index as ix
+from gingham.graph.expr import Expr
+from gingham.graph.values import Computed, Input, Map, Scatter, Value
+
+# A program that stores less than this is not worth slowing for its memory.
+LEAST_PROGRAM_BYTES = 256 << 20
+LEAST_VALUE_BYTES = 512 << 10
+# A reader is late if this many times the value's bytes are stored since the one before it.
+LONG_GAP = 12
+# An operand this many times smaller than the value costs nothing to keep.
+SMALL_SHARE = 8
+# A copy's serial lies this far before its first reader's.
+_JUST_BEFORE = 1 / 256
+
+
+def _bytes(value: Value) -> int:
+    return ix.hint(value.numel) * value.dtype.size
+
+
+def _swapped(body: Expr, swaps: dict[Value, Map]) -> Expr:
+    def swap(node: Expr) -> Expr:
+        is_old = node.op == "load" and node.attr[0] in swaps
+        return ex.load(swaps[node.attr[0]], node.attr[1], node.dtype) if is_old else node
+
+    return ex.rewrite(body, swap)
+
+
+def recompute(
+    bodies: dict[Computed, Expr], roots: set[Value]
+) -> tuple[dict[Computed, Expr], set[Value]]:
+    """The stored values with their copies among them, and those copies."""
+    # How many bytes have been stored by the time that each value is.
+    clock: dict[Value, int] = dict(
+        zip(bodies, itertools.accumulate(map(_bytes, bodies)), strict=True)
+    )
+    if max(clock.values(), default=0) < LEAST_PROGRAM_BYTES:
+        return bodies, set()
+    bodies, pinned = dict(bodies), set(roots)
+    readers: defaultdict[Value, list[Computed]] = defaultdict(list)
+    for value, body in bodies.items():
+        for source in dict.fromkeys(source for source, _ in ex.loads_in([body])):
+            readers[source].append(value)
+        pinned.update(v for v, _ in ex.lookups_in([*ex.indices_in([body]), *value.indices]))
+        if isinstance(value, Scatter) and value.base:
+            pinned.add(value.base)
+
+    copies: dict[Value, Map] = {}
+    for value in list(bodies):
+        size, own = _bytes(value), readers[value]
+        if (
+            not isinstance(value, Map)
+            or value in pinned
+            or size < LEAST_VALUE_BYTES
+            or len(own) < 2
+        ):
+            continue
+        gap, first = max(
+            (clock[b] - clock[a], n + 1) for n, (a, b) in enumerate(itertools.pairwise(own))
+        )
+        moment, body = clock[own[first]], bodies[value]
+        sources = {source for source, _ in ex.loads_in([body])}
+        large = [source for source in sources if _bytes(source) * SMALL_SHARE > size]
+
+        def is_at_hand(source: Value, moment: int = moment, size: int = size) -> bool:
+            if source in copies:
+                return clock[copies[source]] - moment < LONG_GAP * size
+            return isinstance(source, Input) or any(clock[r] >= moment for r in readers[source])
+
+        is_kept = all(is_at_hand(source) for source in large)
+        if gap < LONG_GAP * size or not (large and is_kept) or ex.lookups_in(ex.indices_in([body])):
+            continue
+        copy = copies[value] = Map(value.shape, value.axes, value.indices, body)
+        copy.serial, clock[copy] = own[first].serial - _JUST_BEFORE, moment
+        bodies[copy] = _swapped(
+            body, {source: copies[source] for source in large if source in copies}
+        )
+        for reader in own[first:]:
+            bodies[reader] = _swapped(bodies[reader], {value: copy})
+
+    # A copy goes before the copies that read it, too.
+    made = set(copies.values())
+    for copy in reversed(copies.values()):
+        for source, _ in ex.loads_in([bodies[copy]]):
+            if source in made:
+                source.serial = min(source.serial, copy.serial - _JUST_BEFORE)
+    return dict(sorted(bodies.items(), key=lambda item: item[0].serial)), {*made}
