@@ -165,6 +165,7 @@ def recurrence_backward(
     # The gradients of both products, for all steps. Most cells have one for both.
     shape = (length, batch, cell.gates * width)
     stacks: dict[int, Value | Shape] = dict.fromkeys((0, cell.input_skip), shape)
+    grad_outputs = grad_outputs and _row_major(grad_outputs)
     for step, place in _steps(length, not reverse):
         from_output = _row(grad_outputs, place) if grad_outputs else zeros
         own = [kept.derived.get((_KEPT, step, n)) or _row(kept, place, n) for n in range(cell.kept)]

@@ -32,6 +32,8 @@ _VIEW_OPS = (
     "set_.source_Storage_storage_offset",
 )
 _FOREACH_OVERLOADS = ("", ".List", ".Scalar", ".ScalarList", ".Tensor", ".ScalarAndTensor")
+# Implicit ops that autograd also knows whole.
+_WITH_FORMULAS = ("linear", "silu_backward", "mish_backward")
 _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
@@ -116,8 +118,8 @@ def _is_recordable(name: str, op: Any) -> bool:
     # `_foreach_addcmul.Tensor` packs its numbers into one CPU tensor.
     arguments = private.schema(op).arguments
     packs = any((item.name, str(item.type)) == ("scalars", "Tensor") for item in arguments)
-    # Claiming an implicit op would hide its parts from autograd; `linear` has a formula.
-    return (not is_implicit or name == "linear") and not packs
+    # Claiming an implicit op would hide its parts from autograd.
+    return (not is_implicit or name in _WITH_FORMULAS) and not packs
 
 
 def _out_forms(op: Op) -> Iterator[tuple[str, Any]]:

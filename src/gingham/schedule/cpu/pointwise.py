@@ -1,5 +1,7 @@
 """Maps and scatters: one pass over the kernel's axes, in vectors along the innermost."""
 
+from dataclasses import replace
+
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.dtypes import float32
@@ -12,9 +14,26 @@ from gingham.schedule.cpu.nest import TaskGrid
 
 # Elements times instructions: a few microseconds, against about 0.1 to hand out a task.
 LEAST_WORK_PER_TASK = 1 << 16
+MOST_UNROLLED_NODES = 400
+
+
+def _with_cases_unrolled(kernel: Kernel) -> Kernel:
+    """A map that chooses by its place on a short axis would compute every choice at each place."""
+    if any(store.combine or ex.lookups_in(store.indices) for store in kernel.stores):
+        return kernel
+    nodes = ex.walk(kernel.expressions)
+    tested = {
+        ix.sole_atom(x.args[0].attr) for x in nodes if x.op == "eq" and x.args[0].op == "index"
+    }
+    for axis in (axis for axis in kernel.axes[:-1] if axis in tested):
+        if isinstance(axis.extent, int) and axis.extent * len(nodes) <= MOST_UNROLLED_NODES:
+            cases = [kernel.with_axes({axis: place}) for place in range(axis.extent)]
+            return replace(cases[0], stores=tuple(s for case in cases for s in case.stores))
+    return kernel
 
 
 def schedule_pointwise(kernel: Kernel, machine: Machine) -> Launch:
+    kernel = _with_cases_unrolled(kernel)
     axes, lanes = kernel.axes, machine.lanes(float32)
     work = ix.hint(points(axes)) * (len(ex.walk(kernel.expressions)) + len(kernel.stores))
     wanted = machine.tasks_for(work, LEAST_WORK_PER_TASK)
