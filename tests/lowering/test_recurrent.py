@@ -72,7 +72,7 @@ def test_inference_is_one_op_a_layer_and_longer_sequences_reuse_its_kernels(devi
     layer = nn.LSTM(8, 16)
     ours, compiles = copy.deepcopy(layer).to(device), []
     with torch.inference_mode():
-        for length in (5, 25):
+        for length in (9, 25):
             x = torch.randn(length, 4, 8)
             found = ours(x.to(device))
             assert recorded().count(WHOLE) == 1 and len(recorded()) < 12
