@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gingham.cli.common import ContextOption, DeviceOption
+from gingham.engine import import_torch
 from gingham.errors import GinghamError, tell
 
 if TYPE_CHECKING:
-    from gingham.llm.conversation import Pace
+    from gingham.llm.conversation import Conversation, Pace
 
 
 def chat(
@@ -55,8 +56,19 @@ def chat(
     tell(f"{placed.source.name} at {placed.bits} bits on {placed.device.id} ({placed.device.name})")
     if not tokenizer.chat_template:
         tell("this model has no chat template, so it continues your text")
-    loaded = placed.load()
-    talk = conversation.Conversation(loaded, tokenizer, placed.context, temperature)
+    try:
+        loaded = placed.load()
+        talk = conversation.Conversation(loaded, tokenizer, placed.context, temperature)
+        _converse(talk, prompt, max_tokens, loaded.device)
+    except import_torch().OutOfMemoryError as error:
+        raise GinghamError(
+            f"{placed.device.id} ran out of memory; close other programs that use it, or try "
+            "fewer --bits or a shorter --context"
+        ) from error
+
+
+def _converse(talk: Conversation, prompt: str | None, max_tokens: int | None, device: Any) -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     for message in [prompt] if prompt else _messages():
         try:
             pace = talk.reply(message, max_tokens, lambda text: print(text, end="", flush=True))
@@ -66,7 +78,7 @@ def chat(
             tell(str(error))
             continue
         print(flush=True)
-        tell(_summary(pace, loaded.device))
+        tell(_summary(pace, device))
         if pace.cut_by == "Ctrl-C" and (prompt or not sys.stdin.isatty()):
             raise typer.Exit(130)
 

@@ -46,7 +46,8 @@ def _opened(path: Path) -> Iterator[Any]:
             yield shard
     except (SafetensorError, OSError) as error:
         raise GinghamError(
-            f"{path} is cut off or damaged ({error}); delete it, and fetch it again"
+            f"{path.name} is cut off or damaged ({error}); delete {path.resolve()}, and fetch it "
+            "again"
         ) from error
 
 

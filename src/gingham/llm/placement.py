@@ -17,6 +17,8 @@ from gingham.settings import read_settings
 CARD_RESERVE = 256 << 20
 # Of the host's, for the compiler and the piece of a shard that is being packed.
 HOST_RESERVE = 512 << 20
+# A card whose size is unknown gets the bits that would suit this one, and refuses nothing.
+UNKNOWN_CARD = 2 << 30
 _MEMORY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([mgt])(?:i?b)?)?", re.IGNORECASE)
 
 
@@ -69,18 +71,16 @@ def place(
     is_named = bool(requested or read_settings().device)
     for device in [choose(requested)] if is_named else _in_order_of_speed():
         room, offered = room_on(device), bits_of(device)
-        if bits and (is_named or bits in offered):
-            if room is not None and model.need(bits, context).total > room:
-                continue
-            if bits not in offered:
-                warn(f"{device.id} has no kernel for {bits} bits and is slow at them; try llvm:0")
-            return device, bits
-        for width in () if bits else offered:
-            # A card of unknown size is taken to be a small one.
-            if model.need(width, context).total <= (room or room_on_card(2 << 30)):
-                return device, width
-            if room is None and width == offered[-1]:
-                return device, width
+        if bits and bits not in offered and not is_named:
+            continue
+        widths = [bits] if bits else offered
+        limit = room_on_card(UNKNOWN_CARD) if room is None else room
+        fitting = [width for width in widths if model.need(width, context).total <= limit]
+        if fitting or room is None:
+            chosen = fitting[0] if fitting else widths[-1]
+            if chosen not in offered:
+                warn(f"{device.id} has no kernel for {chosen} bits and is slow at them; try llvm:0")
+            return device, chosen
     raise GinghamError(_refusal(model, context, bits or min(ALL_BITS), requested))
 
 

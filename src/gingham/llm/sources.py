@@ -126,42 +126,55 @@ class Source:
 
     def _download(self, files: list[str]) -> None:
         """The hub's own client throws a cut-off download away, and a shard is gigabytes."""
-        from filelock import FileLock
-        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-        from huggingface_hub.file_download import http_get
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+        import huggingface_hub as hub
 
         wanted = {}
         for file in files:
-            url = hf_hub_url(self.name, file, revision=self.folder.name)
+            url = hub.hf_hub_url(self.name, file, revision=self.folder.name)
             try:
-                wanted[self.folder / f"{file}.partial"] = url, get_hf_file_metadata(url)
-            except errors.EntryNotFoundError:
+                facts = hub.get_hf_file_metadata(url)
+            except hub.errors.EntryNotFoundError:
                 raise self._lacking(file) from None
-        needed = sum((facts.size or 0) for _, facts in wanted.values())
-        needed -= sum(partial.stat().st_size for partial in wanted if partial.exists())
+            # The cache keeps contents by their tags, so that commits share them.
+            blob = self.folder.parent.parent / "blobs" / Path(facts.etag or file).name
+            wanted[file] = url, blob, facts.size or 0
+        held = (path for _, blob, _ in wanted.values() for path in (blob, _partial(blob)))
+        needed = sum(size for _, _, size in wanted.values())
+        needed -= sum(path.stat().st_size for path in held if path.exists())
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise GinghamError(
                 f"{self.name} needs {needed / 2**30:.1f} GiB of disk, and {self.folder} has "
                 f"{free / 2**30:.1f}; free some, or set HF_HOME to a folder on another disk"
             )
-        for partial, (url, facts) in wanted.items():
-            whole = partial.with_suffix("")
-            with FileLock(partial.with_suffix(".lock")):
-                if whole.exists():
-                    continue
-                with partial.open("ab") as output:
-                    sizes: Any = {"resume_size": output.tell(), "expected_size": facts.size}
-                    headers = build_hf_headers()
-                    http_get(url, output, headers=headers, displayed_filename=whole.name, **sizes)
-                _verify(partial, facts.etag or "")
-                partial.rename(whole)
+        for file, (url, blob, size) in wanted.items():
+            _resume(url, blob, size, file)
+            # It finds the contents, and links them or, where there are no links, copies them.
+            if not Path(
+                hub.hf_hub_download(self.name, file, revision=self.folder.name)
+            ).is_symlink():
+                blob.unlink(missing_ok=True)
 
 
-def _verify(file: Path, tag: str) -> None:
-    """The tag of a large file is its SHA-256."""
-    with file.open("rb") as contents:
-        is_wrong = len(tag) == 64 and hashlib.file_digest(contents, "sha256").hexdigest() != tag
-    if is_wrong:
-        file.unlink()
-        raise GinghamError(f"{file.stem} arrived damaged, and was deleted; run this again")
+def _partial(blob: Path) -> Path:
+    return blob.with_name(f"{blob.name}.partial")
+
+
+def _resume(url: str, blob: Path, size: int, name: str) -> None:
+    from filelock import FileLock
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    partial = _partial(blob)
+    with FileLock(blob.with_name(f"{blob.name}.lock")):
+        if blob.exists():
+            return
+        with partial.open("ab") as output:
+            sizes: Any = {"resume_size": output.tell(), "expected_size": size or None}
+            http_get(url, output, headers=build_hf_headers(), displayed_filename=name, **sizes)
+        with partial.open("rb") as contents:
+            digest = hashlib.file_digest(contents, "sha256").hexdigest()
+        # The tag of a large file is its SHA-256.
+        if len(blob.name) == len(digest) and blob.name != digest:
+            partial.unlink()
+            raise GinghamError(f"{name} arrived damaged, and was deleted; run this again")
+        partial.rename(blob)

@@ -18,7 +18,7 @@ from gingham.lowering.trace import Trace
 from gingham.pytorch.backend import Backend
 from gingham.pytorch.payload import Payload, is_ours, payload_of
 from gingham.pytorch.recorder import draw_key
-from gingham.pytorch.tape import Entry, scalars_of, trace_of
+from gingham.pytorch.tape import Entry, trace_of
 from gingham.runtime.recent import Recent
 
 MOST_LAYOUTS = 8
@@ -34,8 +34,8 @@ class _Recording:
     structure: Any
     # The storages that had contents before their first op.
     given: set[Payload]
-    # Once it has been repeated: its trace, each slot's storage in the recording, and its scalars.
-    traced: tuple[Trace, list[Payload], bytes] | None = None
+    # Once it has been repeated: its trace, and each slot's storage in the recording.
+    traced: tuple[Trace, list[Payload]] | None = None
 
 
 class Captured:
@@ -66,7 +66,9 @@ class Captured:
         seen = self._watched.get(key) or self._watched.put(key, [None])
         if len(seen) > MOST_WATCHES or sys.getprofile():
             return function(argument)
-        result, recording = self._watch(function, argument, inputs)
+        # Another thread's ops must not land among the watched ones.
+        with self._backend.engine.lock:
+            result, recording = self._watch(function, argument, inputs)
         if self._at_once:
             # So that the watched calls and the repeats are one program.
             self._backend.engine.cut("a watched step ended")
@@ -154,11 +156,12 @@ class Captured:
         )
 
     def _ran_at_once(self, recording: _Recording, swaps: dict[Payload, Payload]) -> bool:
-        if recording.traced is None or self._backend.engine.auditor:
+        engine = self._backend.engine
+        is_blank = any(swaps[payload].allocation is None for payload in recording.inputs)
+        if recording.traced is None or engine.auditor or is_blank:
             return False
-        trace, recorded, scalars = recording.traced
-        payloads = list(map(swaps.get, recorded, recorded))
-        return self._backend.engine.try_run(trace, payloads, scalars)
+        trace, recorded = recording.traced
+        return engine.try_run(recording.entries, trace, list(map(swaps.get, recorded, recorded)))
 
     def _put_on_tape(self, recording: _Recording, swaps: dict[Payload, Payload]) -> None:
         engine, draws = self._backend.engine, False
@@ -170,11 +173,11 @@ class Captured:
             for payload in (*again.written, *again.results):
                 payload.is_pending, payload.error = True, None
             engine.tape.append(again)
-        if self._at_once and not draws:
+        if self._at_once and not draws and all(swaps[p].allocation for p in recording.inputs):
             trace, payloads = trace_of(engine.tape, keep=())
             back = {new: old for old, new in swaps.items()}
             recorded = [back.get(payload, payload) for payload in payloads]
-            recording.traced = trace, recorded, scalars_of(engine.tape)
+            recording.traced = trace, recorded
 
 
 def _is_whole_storage(x: Any) -> bool:

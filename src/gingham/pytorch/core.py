@@ -132,24 +132,13 @@ class Engine:
         finally:
             interrupts.release()
 
-    def try_run(self, trace: Trace, payloads: list[Payload], scalars: bytes) -> bool:
+    def try_run(self, entries: Sequence[Entry], trace: Trace, payloads: list[Payload]) -> bool:
         """Run a trace while the tape is empty, and wait. If a check fails, nothing has changed."""
         self.settle()
-        program = self._programs.get(trace)
-        inputs: list[Any] = [payloads[slot].allocation for slot in program.input_slots]
-        if None in inputs:
-            return False
-        interrupts.hold()
         try:
-            outputs, verdict = program.run(inputs, scalars, self.pool, self.journal)
-            if verdict:
-                verdict.wait()
-            for slot, allocation in outputs:
-                payloads[slot].allocation = allocation
+            self._run(entries, trace, payloads)
         except CheckFailedError:
             return False
-        finally:
-            interrupts.release()
         return True
 
     def _run(

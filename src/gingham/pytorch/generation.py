@@ -74,10 +74,10 @@ def adapt_generation(module: Any, target: torch.device) -> None:
 def adapt_compiled_call(module: Any, target: torch.device) -> None:
     stock = module.PreTrainedModel.get_compiled_call
 
-    def get_compiled_call(model: Any, *args: Any) -> Any:
+    def get_compiled_call(model: Any, compile_config: Any = None) -> Any:
         if model.device.type != target.type:
-            return stock(model, *args)
-        if not getattr(args[0], "is_ginghams", False):
+            return stock(model, compile_config)
+        if not getattr(compile_config, "is_ginghams", False):
             return model.__call__
         backend = torch.get_device_module(target.type).backend
         return _repeating(model, Captured(backend, TRUSTED, at_once=True))
