@@ -53,6 +53,9 @@ def test_both_directions_from_given_states(device, kind, reads_first):
         (lambda: nn.GRU(3, 1, bias=False), (1, 1, 3)),
         (lambda: nn.RNN(3, 5, bidirectional=True), (4, 3)),
         (lambda: nn.RNN(3, 5, nonlinearity="relu"), (4, 2, 3)),
+        # Batches of whole vectors have another layout.
+        (lambda: nn.LSTM(5, 19), (9, 16, 5)),
+        (lambda: nn.GRU(5, 16, batch_first=True), (32, 8, 5)),
     ],
 )
 def test_other_layers(device, make, shape):
@@ -84,7 +87,7 @@ def test_inference_is_one_op_a_layer_and_longer_sequences_reuse_its_kernels(devi
 
 def test_a_changing_batch_stops_planning(device):
     layer, plans = nn.GRU(3, 4), []
-    for batch in (5, 7, 11, 6, 9):
+    for batch in (5, 7, 11, 16, 9):
         compare(device, gradients, layer, torch.randn(2, batch, 3))
         plans.append(gingham.stats().plans)
     assert plans[2] == plans[-1]

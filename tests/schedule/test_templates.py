@@ -50,6 +50,18 @@ def test_matmul_and_its_gradients(tuned, rows, depth, columns):
     check(tuned, lambda *operands: F.linear(*operands).tanh(), x / depth**0.5, weight, bias)
 
 
+@ON_CPU
+def test_a_deep_and_wide_product_whose_steps_lie_far_apart(tuned):
+    left, right = torch.randn(900, 301) / 30, torch.randn(900, 270)
+    check(tuned, lambda a, b: a.T @ b, left, right)
+
+
+@pytest.mark.parametrize("shape", [(3, 48, 21), (2, 16, 64), (1, 19, 32)])
+def test_maps_that_transpose(tuned, shape):
+    x, y = torch.randn(shape), torch.randn(shape).mT.contiguous()
+    check(tuned, lambda x, y: (y * x.mT).tanh(), x, y)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.int32])
 def test_matmul_of_other_types(tuned, dtype):
     left, right = (torch.randint(-9, 9, shape).to(dtype) for shape in ((3, 14, 37), (3, 37, 21)))

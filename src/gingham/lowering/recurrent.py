@@ -17,9 +17,10 @@ from gingham.lowering.matmul import linear, linear_backward
 from gingham.lowering.rearranging import along, concatenate, narrowed
 from gingham.lowering.registry import lowering, require
 
-# Every step packs the hidden weight, which is quicker if that is already transposed. Transposing
-# it beforehand costs about as much as 5 steps of 512 units.
+# One of the two passes reads the hidden weight better transposed, which pays over this many steps.
 STEPS_TO_TRANSPOSE = 8
+# A batch of whole vectors is the steps' innermost axis. The weight is then read in place.
+WHOLE_VECTORS = 16
 _KEPT = "kept by a step"
 
 
@@ -97,9 +98,9 @@ def recurrence(
     _require_layer(x, states, weights, cell, length)
     input_weight, hidden_weight, input_bias, hidden_bias = (*weights, None, None)[:4]
     assert input_weight and hidden_weight
-    projected = _row_major(linear(x, input_weight, input_bias))
-    if length >= STEPS_TO_TRANSPOSE:
-        hidden_weight = op.moved(_row_major(op.moved(hidden_weight, 0, 1)), 0, 1)
+    projected = _by_time(linear(x, input_weight, input_bias))
+    if length >= STEPS_TO_TRANSPOSE and not _has_batch_inside(x):
+        hidden_weight = _column_major(hidden_weight)
     states = list(map(_apart, states))
     outputs: Value | Shape = (length, *states[0].shape)
     stack: Value | Shape = (length, cell.kept, *states[0].shape)
@@ -121,6 +122,19 @@ def _row_major(value: Value) -> Value:
     """A flat array leaves no choice of layout. Its maker alone might put time innermost."""
     flat, strides = op.flattened(value), ix.dense_strides(value.shape)
     return compute(value.shape, lambda at: flat[(ix.dot(at, strides),)])
+
+
+def _column_major(value: Value) -> Value:
+    last = value.rank - 1
+    return op.moved(_row_major(op.moved(value, last - 1, last)), last - 1, last)
+
+
+def _has_batch_inside(sequence: Value) -> bool:
+    return ix.hint(sequence.shape[1]) % WHOLE_VECTORS == 0
+
+
+def _by_time(sequence: Value) -> Value:
+    return _column_major(sequence) if _has_batch_inside(sequence) else _row_major(sequence)
 
 
 def _before_each_step(first: Value, outputs: Value, reverse: bool) -> Value:
@@ -165,14 +179,17 @@ def recurrence_backward(
     # The gradients of both products, for all steps. Most cells have one for both.
     shape = (length, batch, cell.gates * width)
     stacks: dict[int, Value | Shape] = dict.fromkeys((0, cell.input_skip), shape)
-    grad_outputs = grad_outputs and _row_major(grad_outputs)
+    grad_outputs = grad_outputs and _by_time(grad_outputs)
+    weight = weights[1]
+    if length >= STEPS_TO_TRANSPOSE and _has_batch_inside(x):
+        weight = _column_major(weight)
     for step, place in _steps(length, not reverse):
         from_output = _row(grad_outputs, place) if grad_outputs else zeros
         own = [kept.derived.get((_KEPT, step, n)) or _row(kept, place, n) for n in range(cell.kept)]
         grads = cell.retreat(from_output, from_next, carried, own)
         for skip, stack in stacks.items():
             stacks[skip] = _with_row(stack, _gate_gradients(grads, cell, skip), place)
-        from_next, carried = _through_weight(grads, weights[1], cell), _last_plane(grads)
+        from_next, carried = _through_weight(grads, weight, cell), _last_plane(grads)
 
     of_input, of_hidden = stacks[cell.input_skip], stacks[0]
     grad_x, *input_side = linear_backward(x, of_input, weights[0], [True] * 3)

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
+from gingham.graph.costs import distance
 from gingham.graph.dtypes import float32
+from gingham.graph.index import Axis
 from gingham.graph.kernel import Kernel, axes_in, points
 from gingham.loops.builder import Builder
 from gingham.loops.ir import Launch
@@ -15,12 +17,12 @@ from gingham.schedule.cpu.nest import TaskGrid
 # Elements times instructions: a few microseconds, against about 0.1 to hand out a task.
 LEAST_WORK_PER_TASK = 1 << 16
 MOST_UNROLLED_NODES = 400
+# The float32 elements of a cache line.
+LINE = 16
 
 
 def _with_cases_unrolled(kernel: Kernel) -> Kernel:
     """A map that chooses by its place on a short axis would compute every choice at each place."""
-    if any(store.combine or ex.lookups_in(store.indices) for store in kernel.stores):
-        return kernel
     nodes = ex.walk(kernel.expressions)
     tested = {
         ix.sole_atom(x.args[0].attr) for x in nodes if x.op == "eq" and x.args[0].op == "index"
@@ -32,9 +34,27 @@ def _with_cases_unrolled(kernel: Kernel) -> Kernel:
     return kernel
 
 
+def _in_bands(kernel: Kernel, lanes: int) -> Kernel:
+    """A map that transposes goes a vector's width at a time, so that it uses up each cache line."""
+    if len(kernel.axes) < 2:
+        return kernel
+    *outer, inner = kernel.axes
+    addresses = [address for _, (address,) in kernel.reads() + kernel.writes()]
+    crossing = [address for address in addresses if (distance(address, inner) or 0) >= LINE]
+    across = next((axis for axis in outer for a in crossing if distance(a, axis) == 1), None)
+    if across is None or not isinstance(inner.extent, int) or inner.extent % lanes:
+        return kernel
+    band, lane = Axis("band", inner.extent // lanes), Axis("lane", lanes)
+    outer.remove(across)
+    banded = kernel.with_axes({inner: band.index * lanes + lane.index})
+    return replace(banded, axes=(*outer, band, across, lane))
+
+
 def schedule_pointwise(kernel: Kernel, machine: Machine) -> Launch:
-    kernel = _with_cases_unrolled(kernel)
-    axes, lanes = kernel.axes, machine.lanes(float32)
+    lanes = machine.lanes(float32)
+    if not any(store.combine or ex.lookups_in(store.indices) for store in kernel.stores):
+        kernel = _in_bands(_with_cases_unrolled(kernel), lanes)
+    axes = kernel.axes
     work = ix.hint(points(axes)) * (len(ex.walk(kernel.expressions)) + len(kernel.stores))
     wanted = machine.tasks_for(work, LEAST_WORK_PER_TASK)
     targets = ex.lookups_in(index for store in kernel.stores for index in store.indices)

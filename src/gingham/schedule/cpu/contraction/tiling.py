@@ -24,7 +24,9 @@ SMALLEST_TYPICAL = 48
 # Steps this far apart in the broadcast factor are copied, if this many panels use the copy.
 FAR_STEP_BYTES = 512
 PANELS_PER_STRIP = 4
-COPIED_STEPS = 192
+COPIED_STEPS = 256
+# Such steps are taken in blocks, rather than have fewer columns than this packed at once.
+WIDE_COLUMNS = 256
 # A row of a tile needs a general register for its address, and x86 has few.
 MOST_TILE_ROWS = 8
 # Multiply-adds: about 10 microseconds.
@@ -82,9 +84,10 @@ def choose_tiling(
     is_one_block = isinstance(steps, int) and steps * min(width, FEWEST_PANELS * panel) <= capacity
     is_tall = height >= ROWS_PER_PACKING * machine.threads
     by_owner = not is_tall and batches == 1 and _is_owned_by_steps(reduction, machine)
-    is_one_block = is_one_block and depth <= MOST_STEPS and not by_owner
     step = ix.stride_along(broadcast_address, inner) or 0
     is_far = abs(ix.hint(step)) * dtype.size >= FAR_STEP_BYTES
+    is_narrowed = is_far and width >= WIDE_COLUMNS and depth * WIDE_COLUMNS > capacity
+    is_one_block = is_one_block and depth <= MOST_STEPS and not by_owner and not is_narrowed
     block_steps = CONTIGUOUS_STEPS if step == 1 else COPIED_STEPS if is_far else STRIDED_STEPS
     if by_owner:
         share = -(-depth // machine.threads)
@@ -110,7 +113,10 @@ def choose_tiling(
         part_segments = min(count, round_up(least, block_segments))
         wanted = min(wanted, 2 * machine.threads)
     if not is_tall:
-        block_columns = even_share(width, max(block_columns // shortfall(), 2 * panel), panel)
+        # Each block of columns reads the broadcast factor again, so a thread wants few.
+        own = round_up(width // machine.threads, panel) if is_one_block else 0
+        narrowed = max(block_columns // shortfall(), 2 * panel, min(block_columns, own))
+        block_columns = even_share(width, narrowed, panel)
     if is_one_block or is_tall or shortfall() > 2:
         block_rows = even_share(height, block_rows // shortfall(), tile_rows)
 
