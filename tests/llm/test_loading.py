@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -35,7 +36,13 @@ def repeats(monkeypatch):
     """A list that grows by one for each step that runs with no Python of the model's."""
     seen, stock = [], Captured._again
     monkeypatch.setattr(Captured, "_again", lambda *args: seen.append(0) or stock(*args))
-    return seen
+
+    def on_collection(phase, info):
+        """As JAX has one. It is no part of a step."""
+
+    gc.callbacks.append(on_collection)
+    yield seen
+    gc.callbacks.remove(on_collection)
 
 
 @pytest.mark.parametrize("family", ["glm", "mistral", "mamba"])

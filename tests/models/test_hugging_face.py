@@ -44,15 +44,17 @@ def generate(model, count, **options):
     )
 
 
-def test_generation_stops_planning_as_the_cache_grows(ours, stock):
+@pytest.mark.parametrize("cache", [{}, {"cache_implementation": "dynamic"}])
+def test_generation_stops_planning_as_the_cache_grows(ours, stock, cache):
     work = []
 
     def note(tokens, scores):
         work.append((gingham.stats().plans, gingham.stats().compiles))
         return scores
 
-    assert_same(generate(ours, 70, logits_processor=[note]), generate(stock, 70))
-    assert work[10] == work[-1] and not gingham.stats().fallbacks
+    assert_same(generate(ours, 70, logits_processor=[note], **cache), generate(stock, 70))
+    # The step that fills a fixed cache has no mask to pad.
+    assert work[10] == work[-1 if cache else -2] and not gingham.stats().fallbacks
 
 
 def test_beams_and_sampling(ours, stock):

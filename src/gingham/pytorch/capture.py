@@ -4,6 +4,7 @@ That is sound only for a function whose ops depend on nothing but its arguments'
 watched twice: it must read nothing, run only trusted code, and record the same ops both times.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
@@ -89,11 +90,16 @@ class Captured:
         # Any read would run this op.
         marker = torch.zeros(1, dtype=torch.int8, device=self._backend.storages.device)
         before = engine.journal.launches, engine.journal.fallbacks.total()
+        # A collection runs other libraries' callbacks and finalizers, which are not the step's.
+        was_collecting = gc.isenabled()
+        gc.disable()
         sys.setprofile(note)
         try:
             result = function(argument)
         finally:
             sys.setprofile(None)
+            if was_collecting:
+                gc.enable()
         is_whole = before == (engine.journal.launches, engine.journal.fallbacks.total())
         if is_whole:
             del engine.tape[0], marker
