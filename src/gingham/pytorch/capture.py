@@ -4,7 +4,6 @@ That is sound only for a function whose ops depend on nothing but its arguments'
 watched twice: it must read nothing, run only trusted code, and record the same ops both times.
 """
 
-import gc
 import sys
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from gingham.pytorch.backend import Backend
 from gingham.pytorch.payload import Payload, is_ours, payload_of
 from gingham.pytorch.recorder import draw_key
 from gingham.pytorch.tape import Entry, trace_of
+from gingham.runtime.collector import collector_paused
 from gingham.runtime.recent import Recent
 
 MOST_LAYOUTS = 8
@@ -91,15 +91,12 @@ class Captured:
         marker = torch.zeros(1, dtype=torch.int8, device=self._backend.storages.device)
         before = engine.journal.launches, engine.journal.fallbacks.total()
         # A collection runs other libraries' callbacks and finalizers, which are not the step's.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        sys.setprofile(note)
-        try:
-            result = function(argument)
-        finally:
-            sys.setprofile(None)
-            if was_collecting:
-                gc.enable()
+        with collector_paused():
+            sys.setprofile(note)
+            try:
+                result = function(argument)
+            finally:
+                sys.setprofile(None)
         is_whole = before == (engine.journal.launches, engine.journal.fallbacks.total())
         if is_whole:
             del engine.tape[0], marker

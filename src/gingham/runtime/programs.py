@@ -1,10 +1,8 @@
 """The program cache. In the steady state a trace is looked up here, and nothing else happens."""
 
-import contextlib
-import gc
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -15,6 +13,7 @@ from gingham.graph.kernel import Buffer, Kernel, Store
 from gingham.graph.passes import Fused, fuse_graph
 from gingham.graph.values import Graph
 from gingham.loops.ir import Launch
+from gingham.runtime.collector import collector_paused
 from gingham.runtime.costs import PLANS
 from gingham.runtime.disk_cache import DiskCache
 from gingham.runtime.journal import Detail, Journal
@@ -58,18 +57,6 @@ class _Variant:
     plan: Plan
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes millions of objects, and each full collection would walk all of PyTorch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class ProgramCache:
     def __init__(
         self, driver: Driver, disk: DiskCache, judge: Judge, journal: Journal, fusion: bool
@@ -99,7 +86,8 @@ class ProgramCache:
             f"sizes changed; {pattern.symbol_count} are now arguments" if variants else "new ops"
         )
         self._journal.tell(Detail.EVENTS, f"plan: {cause}")
-        with _collector_paused():
+        # Planning makes millions of objects, and each full collection would walk all of PyTorch's.
+        with collector_paused():
             variants.append(_Variant(numbers, pattern, self._stored_or_new(source, pattern)))
         self._journal.plans += 1
         self._families.put(key, variants)
