@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gingham.pytorch.capture import Captured
-
 TRUSTED = ("transformers", "kernels", "typing_extensions")
 # Attention reads all of a fixed cache. Beyond this many tokens in a batch, that costs too much.
 MOST_TOKENS = 2048
@@ -79,14 +77,17 @@ def adapt_compiled_call(module: Any, target: torch.device) -> None:
             return stock(model, compile_config)
         if not getattr(compile_config, "is_ginghams", False):
             return model.__call__
-        backend = torch.get_device_module(target.type).backend
-        return _repeating(model, Captured(backend, TRUSTED, at_once=True))
+        return _repeating(model, torch.get_device_module(target.type).backend)
 
     module.PreTrainedModel.get_compiled_call = get_compiled_call
 
 
-def _repeating(model: Any, captured: Captured) -> Callable[..., Any]:
+def _repeating(model: Any, backend: Any) -> Callable[..., Any]:
     """For one call of `generate`, within which only the tensors change."""
+    # It brings in the whole engine, which a run on a native device would wait for in vain.
+    from gingham.pytorch.capture import Captured
+
+    captured = Captured(backend, TRUSTED, at_once=True)
     last: dict[str, Any] = {}
 
     def step(**inputs: Any) -> Any:
