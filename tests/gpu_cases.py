@@ -24,6 +24,16 @@ def normalize(x):
     return x.softmax(1), F.layer_norm(x, x.shape[1:])
 
 
+def batch_norm(x):
+    return F.batch_norm(x, None, None, training=True)
+
+
+def spread(indices, rows):
+    """Sums, and the last element to reach each place."""
+    zeros = rows.new_zeros(70, 4)
+    return zeros.index_add(0, indices, rows), zeros[:, 0].scatter(0, indices, rows[:, 0].detach())
+
+
 def cases():
     """By name: a word of the label that it must launch, a function, and its inputs."""
     rand, bytes_ = torch.randn, torch.randint(99, (7, 13), dtype=torch.uint8)
@@ -32,6 +42,15 @@ def cases():
         "vector matmul": ("contract", torch.bmm, rand(2, 20, 12), rand(2, 12, 36)),
         "split matmul": ("contract", torch.mm, rand(5, 1301), rand(1301, 9)),
         "convolution": ("contract", convolve, rand(3, 5, 9, 7), rand(12, 5, 3, 3)),
+        "float16 matmul": ("contract", F.linear, rand(37, 24).half(), rand(72, 24).half()),
+        "bfloat16 convolution": (
+            "contract",
+            F.conv2d,
+            rand(3, 8, 7, 6).bfloat16(),
+            rand(12, 8, 3, 3).bfloat16(),
+        ),
+        "sibling sums": ("reduce", batch_norm, rand(9, 5, 41, 37) + 3),
+        "sorted scatter": ("sort", spread, torch.randint(70, (2100,)) ** 2 // 70, rand(2100, 4)),
         "reduction": ("reduce", reduce, rand(67, 132)),
         "split reduction": ("reduce", lambda x: x.sum(0), rand(9001, 3)),
         "rows": ("rows", normalize, rand(19, 301)),

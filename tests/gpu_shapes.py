@@ -1,5 +1,7 @@
 """Gives the running GPU engine the tile shapes and limits of another kind of GPU."""
 
+from dataclasses import replace
+
 from support import running_engine
 
 from gingham.schedule.gpu.spec import describe_gpu
@@ -17,7 +19,9 @@ def imitate(kind):
     driver, (profile, threads, local_bytes) = running_engine().driver, GPUS[kind]
     threads = min(threads, driver.spec.threads)
     local_bytes = min(local_bytes, driver.spec.local_bytes)
-    driver.spec = describe_gpu(profile, threads, local_bytes, None, driver.limits)
+    other = describe_gpu(profile, threads, local_bytes, None, driver.limits)
+    driver.limits, printer = other.limits, driver.spec
+    driver.spec = replace(other, writes_lanes=printer.writes_lanes, conversions=printer.conversions)
     source = driver.source
 
     def checked_source(function):

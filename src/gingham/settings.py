@@ -30,7 +30,16 @@ TUNING_SECONDS = 30
 # Stands in place of a device's id, and leaves the choice to gingham.
 AUTOMATIC = "auto"
 # What a GPU can be held to work without. Its interface promises none of them but the last.
-FEATURES = ("float64", "int64", "subgroups", "immediates", "large-buffers", "high-limits", "half")
+FEATURES = (
+    "float64",
+    "int64",
+    "subgroups",
+    "immediates",
+    "large-buffers",
+    "high-limits",
+    "conversions",
+    "half",
+)
 LEAST_FEATURES = frozenset(FEATURES) - {"half"}
 _STARTS_A_WORKER = re.compile(r"(import sys; )?from multiprocessing\.(spawn|forkserver) import")
 _SAVED_KEYS = {"format": int, "device": str, "name": str}

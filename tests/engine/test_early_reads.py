@@ -20,7 +20,7 @@ from gingham.runtime.program import Program
 from gingham.settings import read_settings
 from gingham.verify.checker import Checker
 
-pytestmark = [pytest.mark.target("llvm"), pytest.mark.compiled]
+pytestmark = pytest.mark.compiled
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def test_autocast_keeps_activations_in_16_bits(device, restart):
     for is_mixed in (False, True):
         torch.gingham.synchronize()
         engine = restart()
-        if not engine.driver.limits.has_bfloat16_factors:
+        if not engine.driver.limits.narrow_factors:
             pytest.skip("this target multiplies float32s")
         with torch.autocast(device.type, torch.bfloat16, enabled=is_mixed):
             loss = model(x).square().mean()

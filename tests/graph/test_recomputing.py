@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -20,23 +21,27 @@ class Block(nn.Module):
         return torch.tanh(x + self.layers(x))
 
 
-def arena_of_a_step(model, x, engine):
+def step(model, x):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     model(x).square().mean().backward()
     optimizer.step()
-    return engine.pool.reserved - engine.pool.in_use
 
 
 def test_activations_made_again_save_memory_and_change_no_result(device, restart, monkeypatch):
-    stock, x = nn.Sequential(*(Block() for _ in range(5))), torch.randn(4, 8, 24, 24)
-    kept, remade = copy.deepcopy(stock).to(device), copy.deepcopy(stock).to(device)
-    arena_of_a_step(stock, x, restart())
-    usual = arena_of_a_step(kept, x.to(device), restart())
-    monkeypatch.setattr(recomputing, "LEAST_PROGRAM_BYTES", 0)
+    start, x = nn.Sequential(*(Block() for _ in range(5))), torch.randn(4, 8, 24, 24)
     monkeypatch.setattr(recomputing, "LEAST_VALUE_BYTES", 0)
-    assert arena_of_a_step(remade, x.to(device), restart(cache_dir=None)) < 0.8 * usual
-    assert_same_gradients(remade, stock)
-    assert_same(remade.state_dict(), stock.state_dict())
+    step(stock := copy.deepcopy(start), x)
+
+    def arena_of_a_step(roomy_bytes):
+        engine = restart(cache_dir=None)
+        engine.driver.limits = replace(engine.driver.limits, roomy_bytes=roomy_bytes)
+        step(model := copy.deepcopy(start).to(device), x.to(device))
+        arena = engine.pool.reserved - engine.pool.in_use
+        assert_same_gradients(model, stock)
+        assert_same(model.state_dict(), stock.state_dict())
+        return arena
+
+    assert arena_of_a_step(0) < 0.8 * arena_of_a_step(1 << 30)
 
 
 def test_updates_do_not_pile_up_behind_a_late_check(device, restart):

@@ -30,7 +30,10 @@ def test_each_template(gpu, kind, name):
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_each_tile(gpu, restart, monkeypatch, tile):
     spec = restart(gpu_profile="nvidia").driver.spec
-    if tile.threads > spec.threads or (tile.rows + tile.columns + 9) * 64 > spec.local_bytes:
+    if (
+        tile.threads > spec.threads
+        or (tile.rows + tile.columns + 8) * (tile.depth + 4) * 4 > spec.local_bytes
+    ):
         pytest.skip("too large for this device")
     monkeypatch.setattr(StagedProduct, "tiles", lambda _: [tile])
     # With an odd depth a thread fetches single elements, and with this even one whole vectors.

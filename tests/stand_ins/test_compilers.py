@@ -2,81 +2,14 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
-from support import ROOT, run_program, run_python
+from compilers import CHIPS, HERE, compiled, fma_share_of_most, products_of, steps_of
+from support import run_program
 
 from gingham.targets.opencl.printer import KERNEL_NAME
 
-HERE = Path(__file__).parent
-TOOLS = ROOT / ".stand-ins/compilers"
-LIBRARIES = TOOLS / "root/usr/lib"
-OPTIONS = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"]
-CLANG = ["clang-15", "-x", "cl", "-cl-std=CL1.2", "-O3", "-S", *OPTIONS]
-# A compiler takes longer to start than to compile a small kernel.
-KERNELS_IN_A_FILE = 24
-
 pytestmark = pytest.mark.timeout(3600)
-
-
-def amd_spills(file, chip):
-    libraries = next(LIBRARIES.glob("**/ocml.bc")).parent
-    target = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={chip}"]
-    done = run_program(*CLANG, *target, f"--rocm-device-lib-path={libraries}", file, "-o", "-")
-    return re.findall(r"; Kernel info:.*?; ScratchSize: (\d+)", done.stdout, re.DOTALL)
-
-
-def nvidia_spills(file, chip):
-    target = ["-target", "nvptx64-nvidia-nvcl", "-march=sm_75"]
-    inner = ["-target-feature", "+ptx70", "-mlink-builtin-bitcode"]
-    inner.append(LIBRARIES / "clc/nvptx64--nvidiacl.bc")
-    ptx = file.with_suffix(".ptx")
-    run_program(*CLANG, *target, *(w for word in inner for w in ("-Xclang", word)), file, "-o", ptx)
-    ptxas = next(TOOLS.glob("nvidia/**/bin/ptxas"))
-    done = run_program(ptxas, "-v", f"-arch={chip}", ptx, "-o", file.with_suffix(".cubin"))
-    figures = re.findall(r"properties for k(\d+)\n.*?(\d+) bytes spill stores", done.stderr)
-    return [spill for _, spill in sorted(figures, key=lambda pair: int(pair[0]))]
-
-
-def intel_spills(file, chip):
-    folders = (LIBRARIES, *LIBRARIES.glob("*-gnu"), *LIBRARIES.glob("*-gnu/intel-opencl"))
-    where = {"cwd": file.parent, "LD_LIBRARY_PATH": ":".join(map(str, folders))}
-    ocloc, named = TOOLS / "root/usr/bin/ocloc", ["-output", file.stem, "-output_no_suffix"]
-    options = ["-device", chip, "-options", " ".join(OPTIONS)]
-    run_program(ocloc, "compile", "-q", "-file", file, *options, *named, **where)
-    binary = next(
-        path for path in (file.with_suffix(".bin"), file.with_suffix("")) if path.exists()
-    )
-    dump = file.with_suffix(".dump")
-    run_program(ocloc, "disasm", "-file", binary, "-device", chip, "-dump", dump, **where)
-    # The second word of a kernel's token 18 is the size of its scratch memory.
-    kernels = (dump / "PTM.txt").read_text().split("KernelName")[1:]
-    scratch = (re.search(r"Token 18\n.*\n\s*Hex (.*)", kernel) for kernel in kernels)
-    return [
-        int.from_bytes([int(x, 16) for x in found[1].split()[4:8]], "little") if found else 0
-        for found, kernel in zip(scratch, kernels, strict=True)
-        if re.match(r"\s+k\d", kernel)
-    ]
-
-
-CHIPS = {
-    "skl": ("intel", intel_spills),
-    "gfx803": ("amd", amd_spills),
-    "gfx1030": ("amd", amd_spills),
-    "sm_86": ("nvidia", nvidia_spills),
-}
-
-
-def spills_of(sources, chip, file):
-    named = (
-        f"#define {KERNEL_NAME} k{n}\n{source}#undef {KERNEL_NAME}\n"
-        for n, source in enumerate(sources)
-    )
-    file.write_text("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" + "".join(named))
-    spills = list(map(int, CHIPS[chip][1](file, chip)))
-    assert len(spills) == len(sources)
-    return {f"{file} k{n}": spill for n, spill in enumerate(spills) if spill}
 
 
 @pytest.fixture
@@ -86,13 +19,19 @@ def workloads(request):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_every_opencl_kernel_compiles_with_no_spill(chip, workloads, tmp_path):
-    variables = {"GINGHAM_GPU": CHIPS[chip][0], "GINGHAM_CACHE_DIR": str(tmp_path / "cache")}
-    sources = json.loads(run_python(HERE / "opencl_kernels.py", *workloads, **variables).stdout)
-    spills = {}
-    for start in range(0, len(sources), KERNELS_IN_A_FILE):
-        spills |= spills_of(sources[start:][:KERNELS_IN_A_FILE], chip, tmp_path / f"{start}.cl")
-    print(f"{chip}: {len(sources)} kernels")
-    assert sources and not spills
+    names = [name + suffix for name in workloads for suffix in ("", ":float16")]
+    steps = [step for both in steps_of(names, CHIPS[chip][0], tmp_path).values() for step in both]
+    labels = {launch["source"]: launch["label"] for step in steps for launch in step}
+    results = compiled(labels, chip, tmp_path)
+    print(f"{chip}: {len(results)} kernels")
+    assert results and not [labels[source] for source in results if results[source].spilled_bytes]
+
+
+@pytest.mark.parametrize("chip", ["gfx803", "sm_86"])
+@pytest.mark.parametrize("workload", ["bert", "resnet18"])
+def test_inner_loops_are_mostly_multiply_adds(workload, chip, tmp_path):
+    step = steps_of([workload], CHIPS[chip][0], tmp_path)[workload][-1]
+    assert fma_share_of_most(products_of(step, chip, tmp_path)) >= 0.8
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -109,7 +48,7 @@ def test_a_spill_is_seen(chip, tmp_path):
             "}\n",
         ]
     )
-    assert spills_of([crowded], chip, tmp_path / "crowded.cl")
+    assert compiled([crowded], chip, tmp_path)[crowded].spilled_bytes
 
 
 def test_every_shader_compiles_with_dxc_and_only_once(workloads, tmp_path):

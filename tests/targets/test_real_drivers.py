@@ -16,7 +16,7 @@ from gingham.targets.llvm.probe import cpu_name
 from gingham.targets.opencl import probe as opencl_probe
 from gingham.targets.webgpu import device as wgpu_device
 from gingham.targets.webgpu import probe as webgpu_probe
-from gingham.targets.webgpu.card_memory import card_sizes
+from gingham.targets.webgpu.card_sizes import CardSize, card_sizes
 
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="Windows only")
 
@@ -37,12 +37,15 @@ def test_metal_gets_no_int64():
 
 
 def test_a_card_has_its_own_size_and_an_integrated_gpu_less_than_all_memory(monkeypatch):
-    monkeypatch.setattr(webgpu_probe, "card_sizes", lambda interface: {(1, 2): 4 << 30})
+    monkeypatch.setattr(
+        webgpu_probe, "card_sizes", lambda interface: {(1, 2): CardSize(4 << 30, 36)}
+    )
     card, shared = (
-        webgpu_probe._describe(adapter(adapter_type=kind), {"interface": "Vulkan"}).memory_bytes
+        webgpu_probe._describe(adapter(adapter_type=kind), {"interface": "Vulkan"})
         for kind in ("DiscreteGPU", "IntegratedGPU")
     )
-    assert card == 4 << 30 and 0 < shared < 0.7 * psutil.virtual_memory().total
+    assert card.memory_bytes == 4 << 30 and card.compute_units == shared.compute_units == 36
+    assert 0 < shared.memory_bytes < 0.7 * psutil.virtual_memory().total
 
 
 @pytest.mark.target("webgpu")
@@ -50,7 +53,7 @@ def test_vulkan_tells_an_adapters_memory(gpu):
     info = running_engine().driver.device.info
     if info["backend_type"] != "Vulkan":
         pytest.skip("this adapter is not Vulkan's")
-    assert card_sizes("Vulkan")[info["vendor_id"], info["device_id"]] >= 256 << 20
+    assert card_sizes("Vulkan")[info["vendor_id"], info["device_id"]].memory_bytes >= 256 << 20
 
 
 def test_rusticl_without_a_device_is_told_how_to_get_one(monkeypatch):

@@ -80,6 +80,7 @@ def _engine_checks() -> list[Check]:
     tiny = torch.logspace(-9, -3, 61)
     return [
         Check("int64 division", lambda x, y: x // y + x % y, [wide, divisors], feature="int64"),
+        Check("every float16", _through_float16, [_every_float16()], feature="conversions"),
         Check("bfloat16", lambda x: x.t().bfloat16() * 3, [torch.randn(37, 70)], feature="half"),
         Check(
             "float64",
@@ -93,6 +94,17 @@ def _engine_checks() -> list[Check]:
         Check("rounding", lambda x: (x.round() - x.floor()).int(), [torch.arange(-99, 99) / 4]),
         Check("a large buffer", _far_ends, [torch.arange(5).int()], feature="large-buffers"),
     ]
+
+
+def _every_float16() -> torch.Tensor:
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    return halves[~halves.isnan()]
+
+
+def _through_float16(x: torch.Tensor) -> torch.Tensor:
+    """The bits of each number widened, and of an eighth more rounded, as integers to be exact."""
+    wide = x.float()
+    return torch.cat([wide.view(torch.int32), (wide * 1.125).half().view(torch.int16).int()])
 
 
 def _classified(x: torch.Tensor) -> torch.Tensor:

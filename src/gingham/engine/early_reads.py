@@ -188,8 +188,11 @@ class EarlyReads:
         states, scalars = list(run.cursor.slots), scalars_of(self._tape.entries)
         slots = run.program.input_slots
         inputs = [states[slot].allocation if slot < len(states) else None for slot in slots]
+        may_fail = any(entry.may_fail for entry in self._tape.entries)
         for phase in phases:
-            shown = run.program.advance(phase, inputs, scalars, run.workspace, self._counters)
+            shown = run.program.advance(
+                phase, inputs, scalars, run.workspace, self._counters, may_fail
+            )
         run.phase, run.shown = phases.stop, {states[slot]: found for slot, found in shown.items()}
 
     def _give_up(self, guess: End, reason: str) -> None:

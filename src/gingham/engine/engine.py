@@ -117,8 +117,7 @@ class Engine:
             paused = self._run_up_to_read(state, cause)
         self.end_read(state)
         if paused and state.pending_writes:
-            memory = paused.shown[state].memory
-            return self.driver.fetch(memory, start, min(stop, state.nbytes))()
+            return self._fetched(paused.shown[state].memory, start, min(stop, state.nbytes))
         return self.host_bytes(state, start, stop)
 
     def end_read(self, state: StorageState) -> None:
@@ -132,7 +131,7 @@ class Engine:
 
     def _run_up_to_read(self, state: StorageState, cause: str) -> PausedRun | None:
         paused: PausedRun | None = None
-        if self.is_past_forward or not self.driver.is_synchronous:
+        if self.is_past_forward:
             self.cut(cause)
         elif not (self.tape.entries and (paused := self._alone(self._early_reads.pause, state))):
             self.cut(cause, early_read=state)
@@ -353,7 +352,10 @@ class Engine:
         """The storage's memory, or a copy. The caller has run any pending op that writes it."""
         self.require_contents(state)
         stop = state.nbytes if stop is None else min(stop, state.nbytes)
-        memory, fetch = self._memory(state), self.driver.fetch
+        return self._fetched(self._memory(state), start, stop)
+
+    def _fetched(self, memory: Memory, start: int, stop: int) -> Bytes:
+        fetch = self.driver.fetch
         if self.driver.limits.shares_host_memory:
             return fetch(memory, start, stop)()
         self.counters.bytes_to_host += stop - start

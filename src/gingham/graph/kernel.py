@@ -10,7 +10,7 @@ from typing import Any
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.attention import Attention
-from gingham.graph.dtypes import DType
+from gingham.graph.dtypes import DType, float32, int16
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index, Shape
 
@@ -23,6 +23,10 @@ class Buffer:
     numel: Index
     slot: int | None = None
     name: str = field(default_factory=lambda: ix.unique_name("b"))
+
+
+class PauseMarker(Buffer):
+    """The kernel that writes this stands for a pause. No other may be moved across it."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class Reduction:
     @property
     def is_quantized(self) -> bool:
         """True if the second factor decodes quantized weights."""
-        return self.is_contraction and self.body.args[1].op != "load"
+        return self.is_contraction and self.body.args[1].op == "mul"
 
     @property
     def is_narrow(self) -> bool:
@@ -221,8 +225,21 @@ def position_at(flat: Index, axes: Sequence[Axis]) -> dict[Axis, Index]:
 
 def dense_copy(load: Expr, axes: tuple[Axis, ...]) -> tuple[Kernel, Expr]:
     """A kernel that copies what `load` reads in the order of `axes`, and the load of that copy."""
-    copy, address = Buffer(load.dtype, points(axes)), (dense_address(axes),)
-    return Kernel(axes, None, (Store(copy, address, load),)), ex.load(copy, address, copy.dtype)
+    stored = as_stored(load)
+    copy, address = Buffer(stored.dtype, points(axes)), (dense_address(axes),)
+    return Kernel(axes, None, (Store(copy, address, stored),)), ex.load(copy, address, load.dtype)
+
+
+def as_stored(factor: Expr) -> Expr:
+    """A factor of a half type as its bits, and any other as it is."""
+    return ex.load(factor.attr[0], factor.attr[1], int16) if factor.dtype.is_half else factor
+
+
+def as_widened(factor: Expr) -> Expr:
+    """A factor of a half type as a float32, and any other as it is."""
+    if not factor.dtype.is_half:
+        return factor
+    return ex.node(f"from_{factor.dtype}", float32, (as_stored(factor),))
 
 
 def main_load(factor: Expr) -> tuple[Any, Index]:
@@ -255,17 +272,19 @@ def merge_dense_axes(kernel: Kernel) -> Kernel:
     if kernel.reduction and (kernel.reduction.stencil or kernel.reduction.has_fixed_axes):
         return kernel
     indices = kernel.indices()
+    mapping = dense_pair(kernel.axes, indices) or dense_pair(kernel.steps, indices)
+    return merge_dense_axes(kernel.with_axes(mapping)) if mapping else kernel
 
-    def walk_as_one(outer: Axis, inner: Axis) -> bool:
-        for index in indices:
-            step = ix.stride_along(index, inner)
-            if step is None or ix.stride_along(index, outer) != step * inner.extent:
-                return False
-        return True
 
-    for axes in (kernel.axes, kernel.steps):
-        for outer, inner in itertools.pairwise(axes):
-            if walk_as_one(outer, inner):
-                merged = Axis(f"{outer.name}{inner.name}", outer.extent * inner.extent)
-                return merge_dense_axes(kernel.with_axes({outer: 0, inner: merged.index}))
-    return kernel
+def dense_pair(axes: Sequence[Axis], indices: Sequence[Index]) -> dict[Axis, Index]:
+    """The change of variables that merges two neighbours which every index walks as one, if any."""
+
+    def walks_as_one(index: Index, outer: Axis, inner: Axis) -> bool:
+        step = ix.stride_along(index, inner)
+        return step is not None and ix.stride_along(index, outer) == step * inner.extent
+
+    for outer, inner in itertools.pairwise(axes):
+        if all(walks_as_one(index, outer, inner) for index in indices):
+            merged = Axis(f"{outer.name}{inner.name}", outer.extent * inner.extent)
+            return {outer: 0, inner: merged.index}
+    return {}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gingham.graph import index as ix
+from gingham.graph.dtypes import DType
 from gingham.graph.expr import Expr
 from gingham.graph.kernel import Buffer
 from gingham.graph.values import Value
@@ -34,8 +35,12 @@ class Limits:
     stores_transforms: bool = True
     # True if the target has a kernel for the whole of attention.
     has_attention: bool = False
-    # True if its contractions take factors that are stored as bfloat16.
-    has_bfloat16_factors: bool = False
+    # The half types in which its contractions take their factors.
+    narrow_factors: tuple[DType, ...] = ()
+    # How many operations take as long as moving a byte, where that decides between two methods.
+    flops_per_byte: int = 0
+    # A program that stores less than this is not worth slowing for its memory.
+    roomy_bytes: int = 256 << 20
 
     def pages(self, array: Value | Buffer) -> int:
         return max(-(-ix.hint(array.numel) * array.dtype.size // self.page_bytes), 1)

@@ -6,7 +6,7 @@ function's error. A target must round every sum as it is written.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from decimal import Decimal
 
 from gingham.graph import expr as ex
@@ -285,5 +285,11 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
 }
 
 
-def expand(root: Expr) -> Expr:
-    return ex.rewrite(root, lambda e: _EXPANSIONS[e.op](*e.args) if e.op in _EXPANSIONS else e)
+def expand(root: Expr, kept: Collection[str] = ()) -> Expr:
+    """Spell out every function but the `kept` ones, which the target has itself."""
+
+    def spelled(node: Expr) -> Expr:
+        is_spelled = node.op in _EXPANSIONS and node.op not in kept
+        return _EXPANSIONS[node.op](*node.args) if is_spelled else node
+
+    return ex.rewrite(root, spelled)

@@ -12,6 +12,7 @@ threads. A register is a scalar, or a vector of `lanes`.
 | sqrt floor ceil trunc round fma | float operands | |
 | dot2 | as `fma`, with two bfloat16s in each float32 of the factors, or int16s in an int32 | |
 | lt le eq ne isnan select cast bitcast | as usual | |
+| from_float16, to_float16 | the bits as an int16, or a float32. Only GPUs have these | |
 | splat, vector | one scalar, or one for each lane | |
 | extract | a vector | the lane |
 | shuffle | two vectors | the lanes to take from their concatenation |
@@ -155,6 +156,8 @@ class Function:
     threads: int = 1
     # For each buffer that is larger than one of the target's pages: how many it fills.
     pages: dict[MemRef, int] = field(default_factory=dict)
+    # Buffers that are only read, and share their region of memory with no other.
+    constants: list[MemRef] = field(default_factory=list)
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body, ""))

@@ -130,7 +130,7 @@ class Point:
                 case "total":
                     assert totals
                     regs[expr] = totals[expr.attr] if isinstance(totals, Mapping) else totals
-                case "cast" | "bitcast":
+                case "cast" | "bitcast" | "from_float16" | "to_float16":
                     regs[expr] = builder.cast(args[0], expr.dtype, expr.op)
                 case op:
                     regs[expr] = builder.op(op, *args)

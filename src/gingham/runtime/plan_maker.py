@@ -8,7 +8,7 @@ from gingham.disk_cache import DiskCache
 from gingham.graph import expr as ex
 from gingham.graph.dtypes import int32
 from gingham.graph.index import Index
-from gingham.graph.kernel import Buffer, Kernel, Store
+from gingham.graph.kernel import Buffer, Kernel, PauseMarker, Store
 from gingham.graph.passes.pipeline import Fused, fuse_graph
 from gingham.graph.values import Graph
 from gingham.loops.ir import Launch
@@ -118,7 +118,7 @@ class PlanMaker:
         """
         kernels, markers = list(fused.kernels), {}
         for end, shown in reversed(fused.pauses):
-            marker = Buffer(int32, 1)
+            marker: Buffer = PauseMarker(int32, 1)
             markers[marker] = shown
             kernels.insert(end, Kernel((), None, (Store(marker, (0,), ex.const(0, int32)),)))
         scheduled, status = self.driver.schedule(replace(fused, kernels=kernels), autotuner)

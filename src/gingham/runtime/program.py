@@ -192,14 +192,19 @@ class Program:
         scalars: bytes,
         workspace: Workspace,
         counters: Counters,
+        may_fail: bool,
     ) -> dict[int, Allocation]:
         """Run a phase that ends in a pause, and return by slot what the host may read there.
 
-        It needs no input or scalar that only later ops have.
+        It needs no input or scalar that only later ops have. `may_fail` is false if the host has
+        made all its checks already.
         """
         unknown = self._driver.allocate(0)
         regions = [item.memory if item else unknown for item in (*inputs, *workspace.fresh)]
         self._launch(phase, regions + workspace.arenas, scalars, workspace.pool, counters)
+        done = self.plan.launches[: self._phases[phase].stop]
+        if self._status and may_fail and any(self.plan.status in x.written for x in done):
+            Verdict(self._driver, regions[self._status.region], counters).wait()
         return {slot: workspace.fresh[number] for slot, number in self._shown[phase].items()}
 
     def finish(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from gingham.graph import expr as ex
 from gingham.graph.index import Axis, Index
 from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, dense_address, points
+from gingham.schedule.siblings import several, totals_of
 
 
 def split_off_epilogue(kernel: Kernel, parts: Index) -> tuple[Axis, Kernel, Kernel]:
@@ -13,15 +14,15 @@ def split_off_epilogue(kernel: Kernel, parts: Index) -> tuple[Axis, Kernel, Kern
     The first kernel's store uses the new axis, and its template must supply that.
     """
     assert kernel.reduction
-    total = kernel.reduction.total
     part = Axis("part", parts)
     axes = kernel.axes if parts == 1 else (part, *kernel.axes)
-    partials = Buffer(total.dtype, points(axes))
-    address = (dense_address(axes),)
-    partial = ex.load(partials, address, total.dtype)
+    address, totals = (dense_address(axes),), totals_of(kernel.reduction)
+    stores = tuple(Store(Buffer(total.dtype, points(axes)), address, total) for total in totals)
+    partials = {s.value: ex.load(s.target, address, s.value.dtype) for s in stores}
     if parts == 1:
-        finish = Kernel(kernel.axes, None, kernel.stores).with_swaps({total: partial})
+        finish = Kernel(kernel.axes, None, kernel.stores).with_swaps(partials)
     else:
-        combine = Reduction(kernel.reduction.op, (part,), partial, is_contraction=False)
+        body = several(partials.values())
+        combine = Reduction(kernel.reduction.op, (part,), body, is_contraction=False)
         finish = Kernel(kernel.axes, combine, kernel.stores)
-    return part, replace(kernel, stores=(Store(partials, address, total),)), finish
+    return part, replace(kernel, stores=stores), finish

@@ -75,8 +75,6 @@ class Driver(Protocol):
     compiles_in_parallel: bool
     # True if `schedule` asks the autotuner.
     is_tuned: bool
-    # True if a run has ended when it returns. A program may then pause at an early read.
-    is_synchronous: bool
 
     def schedule_settings(self) -> Hashable:
         """Whatever may change a schedule while the driver lives. It is part of a plan's key."""

@@ -32,6 +32,8 @@ class Found:
     problem: str | None = None
     # What the target needs to open it.
     place: dict[str, Any] = field(default_factory=dict)
+    # Where the driver cannot ask for them itself. 0 if they are unknown.
+    compute_units: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ _ROWS = (
         finder="gingham.targets.opencl.probe:find_devices",
         driver="gingham.targets.opencl.driver:OpenCLDriver",
         packages=("pyopencl",),
-        features=("float64", "half"),
+        features=("float64", "conversions", "half"),
         is_deprecated_on_macos=True,
     ),
     Target(

@@ -26,8 +26,9 @@ LARGE_BYTES = 512 << 10
 MOST_REPEATS = 4
 # It may have this many nodes, all of which take one or two instructions.
 QUICK_NODES = 20
+_WIDENINGS, _ROUNDINGS = {"from_bfloat16", "from_float16"}, {"to_bfloat16", "to_float16"}
 _QUICK_OPS = ex.COMPARISONS | {"load", "const", "scalar", "index", "cast", "select", "and", "or"}
-_QUICK_OPS |= {"add", "sub", "mul", "neg", "min", "max", "from_bfloat16"}
+_QUICK_OPS |= {"add", "sub", "mul", "neg", "min", "max"} | _WIDENINGS
 
 
 @dataclass(frozen=True)
@@ -118,10 +119,23 @@ def _worth_inlining(value: Map, body: Expr, uses: _Uses) -> bool:
         return True
     if len(uses) > MAX_COPIES:
         return False
-    if body.op == "load":
+    # Halves are kept in 16 bits: each reader widens them, and a product's epilogue rounds them.
+    if body.op == "load" or (body.op in _WIDENINGS and body.args[0].op == "load"):
         return True
+    if body.op in _ROUNDINGS and _is_from_product(value, body):
+        return False
     evaluations = sum(use.evaluations for use in uses.values())
     return evaluations <= ix.hint(value.numel) * (PADDING_SLACK if len(uses) == 1 else 1)
+
+
+def _is_from_product(value: Value, body: Expr) -> bool:
+    """True if a contraction of the same size comes just before, apart from a view and a bias."""
+    for _ in range(3):
+        sources = [source for source in sources_of(body) if source.numel == value.numel]
+        if len(sources) != 1 or not isinstance(sources[0], Map):
+            return any(isinstance(source, Contract) for source in sources)
+        body = sources[0].body
+    return False
 
 
 def _has_few_uses(value: Map, uses: _Uses) -> bool:

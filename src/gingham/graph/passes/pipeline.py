@@ -37,9 +37,9 @@ def fuse_graph(graph: Graph, limits: Limits, fusion: bool = True) -> Fused:
     roots = [output.value for output in graph.outputs + graph.shown] + flags
     if fusion:
         bodies = definitions(roots, limits)
-        if limits.has_bfloat16_factors:
-            bodies = with_narrow_factors(bodies, roots)
-        stored, copies = recompute(inline(bodies, roots, limits), set(roots))
+        for dtype in limits.narrow_factors:
+            bodies = with_narrow_factors(bodies, roots, dtype)
+        stored, copies = recompute(inline(bodies, roots, limits), set(roots), limits.roomy_bytes)
         # A copy that joined its operand's kernel would be made early again.
         groups = fuse(stored, {*flags, *copies}, limits, graph.pauses)
     else:

@@ -13,8 +13,6 @@ from gingham.graph.attention import Attend
 from gingham.graph.expr import Expr
 from gingham.graph.values import Computed, Input, Map, Value, sources_of
 
-# A program that stores less than this is not worth slowing for its memory.
-LEAST_PROGRAM_BYTES = 256 << 20
 LEAST_VALUE_BYTES = 512 << 10
 # A reader is late if this many times the value's bytes are stored since the one before it.
 LONG_GAP = 12
@@ -33,14 +31,14 @@ def _swapped(body: Expr, swaps: dict[Value, Map]) -> Expr:
 
 
 def recompute(
-    bodies: dict[Computed, Expr], roots: set[Value]
+    bodies: dict[Computed, Expr], roots: set[Value], roomy_bytes: int
 ) -> tuple[dict[Computed, Expr], set[Value]]:
     """Add the copies to the stored values. Return all of those, and the set of copies."""
     # How many bytes have been stored by the time that each value is.
     clock: dict[Value, int] = dict(
         zip(bodies, itertools.accumulate(map(_bytes, bodies)), strict=True)
     )
-    if max(clock.values(), default=0) < LEAST_PROGRAM_BYTES:
+    if max(clock.values(), default=0) < roomy_bytes:
         return bodies, set()
     bodies, pinned = dict(bodies), set(roots)
     readers: defaultdict[Value, list[Computed]] = defaultdict(list)

@@ -69,8 +69,12 @@ def _roles(
     options = [Stencil(image, is_gradient, batch, *axes, tile) for tile in TILE_SIZES]
     if limits.stores_transforms:
         options = [stencil for stencil in options if _can_be_stored(stencil, kernel, limits)]
-    best = min(options, key=_cost, default=None)
-    is_quicker = best and LEAST_GAIN * _cost(best) <= ix.hint(points(kernel.all_axes))
+
+    def cost(stencil: Stencil) -> int:
+        return _cost(stencil) + _stored_bytes(stencil) * limits.flops_per_byte
+
+    best = min(options, key=cost, default=None)
+    is_quicker = best and LEAST_GAIN * cost(best) <= ix.hint(points(kernel.all_axes))
     return best if is_quicker else None
 
 
@@ -108,3 +112,11 @@ def _cost(stencil: Stencil) -> int:
     channels, filters = ix.hint(stencil.channel.extent), ix.hint(stencil.filter.extent)
     each = (tiles + FILTER_COST) * channels * filters + IMAGE_COST * tiles * (channels + filters)
     return (stencil.tile + TAPS - 1) ** 2 * each
+
+
+def _stored_bytes(stencil: Stencil) -> int:
+    """The three transformed arrays. Each byte is moved twice, and a multiply-add is two flops."""
+    tiles = ix.hint(points((*stencil.batch, *tile_axes(stencil))))
+    channels, filters = ix.hint(stencil.channel.extent), ix.hint(stencil.filter.extent)
+    each = tiles * (channels + filters) + channels * filters
+    return (stencil.tile + TAPS - 1) ** 2 * each * float32.size

@@ -15,9 +15,9 @@ from gingham.schedule.cpu.pairs import paired, widened
 from gingham.schedule.cpu.pointwise import schedule_pointwise
 from gingham.schedule.cpu.quantized import schedule_quantized
 from gingham.schedule.cpu.reduction import schedule_reduction
-from gingham.schedule.cpu.siblings import with_siblings_joined
 from gingham.schedule.cpu.spec import CPUSpec
 from gingham.schedule.cpu.winograd import schedule_winograd
+from gingham.schedule.siblings import with_siblings_joined
 
 
 def schedule(fused: Fused, cpu: CPUSpec, cache: ScheduleCache[CPUSpec]) -> list[Launch]:

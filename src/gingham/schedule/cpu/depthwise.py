@@ -9,7 +9,7 @@ from gingham.graph import index as ix
 from gingham.graph.index import Axis
 from gingham.graph.kernel import Kernel, dense_copy, points
 from gingham.graph.passes.costs import strided_count
-from gingham.schedule.cpu.siblings import several, totals_of
+from gingham.schedule.siblings import several, totals_of
 
 # A gather costs about this many contiguous loads.
 LEAST_REUSE = 8

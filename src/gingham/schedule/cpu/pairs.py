@@ -26,8 +26,11 @@ def widened(kernel: Kernel) -> list[Kernel]:
     """The same product of float32s, after the copies that it needs."""
     assert kernel.reduction
     copies, factors = [], []
-    for buffer, (address,) in (load.attr for load in kernel.term.args):
-        if kernel.reduction.is_contraction:
+    for load in kernel.term.args:
+        buffer, (address,) = load.attr
+        if not load.dtype.is_half:
+            factors.append(load)
+        elif kernel.reduction.is_contraction:
             axis = Axis("element", buffer.numel)
             copies.append(dense_copy(_element(buffer, axis.index), (axis,))[0])
             factors.append(ex.load(copies[-1].stores[0].target, (address,), float32))
@@ -40,7 +43,8 @@ def paired(kernel: Kernel, cpu: CPUSpec) -> list[Launch | Kernel | None] | None:
     """The product two steps at a time, if the processor and one of the steps' axes allow it."""
     assert kernel.reduction
     is_plain = kernel.reduction.is_contraction and not kernel.reduction.stencil
-    if not (is_plain and cpu.has_bfloat16_pairs and cpu.vector_bytes == 64):
+    are_halves = all(factor.dtype.is_half for factor in kernel.term.args)
+    if not (is_plain and are_halves and cpu.has_bfloat16_pairs and cpu.vector_bytes == 64):
         return None
     return next(filter(None, (_paired_along(a, kernel, cpu) for a in reversed(kernel.steps))), None)
 

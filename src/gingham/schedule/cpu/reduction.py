@@ -1,12 +1,10 @@
 """Reductions: vectors run along the reduced axis or across outputs, whichever is contiguous."""
 
-from dataclasses import replace
-
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.dtypes import float32, float64
-from gingham.graph.index import Axis, Index
-from gingham.graph.kernel import Kernel, Reduction, Store, points
+from gingham.graph.index import Axis
+from gingham.graph.kernel import Kernel, Reduction, points
 from gingham.graph.passes.costs import strided_count
 from gingham.graph.values import identity_of
 from gingham.loops.builder import Builder
@@ -15,10 +13,10 @@ from gingham.loops.point import Point
 from gingham.schedule.cpu.contraction.prefetch import CACHE_LINE, FAR_BYTES
 from gingham.schedule.cpu.nest import TaskGrid
 from gingham.schedule.cpu.pointwise import LEAST_WORK_PER_TASK, LINE, longest_chain
-from gingham.schedule.cpu.siblings import several, totals_of
 from gingham.schedule.cpu.spec import CPUSpec
 from gingham.schedule.partials import split_off_epilogue
 from gingham.schedule.positions import Position
+from gingham.schedule.siblings import totals_of
 from gingham.schedule.spans import Segments, Span, block_span, sweep
 
 # Independent accumulators, which hide the latency of each addition.
@@ -71,7 +69,8 @@ def schedule_reduction(kernel: Kernel, cpu: CPUSpec) -> tuple[Launch, Kernel | N
     own: Position = {}
     span = Span(0, builder.size(segments.count), None)
     if is_split:
-        part, stores, finish = _split(kernel, ix.ceil_div(segments.count, share))
+        part, first, finish = split_off_epilogue(kernel, ix.ceil_div(segments.count, share))
+        stores = first.stores
         own[part], task = builder.divmod(task, builder.size(grid.tasks))
         span = block_span(builder, own[part], share, segments.count)
         tasks = tasks * part.extent
@@ -97,20 +96,6 @@ def _cache_blocks(kernel: Kernel) -> int:
         nbytes += bool(longest) * ix.hint(buffer.numel) * buffer.dtype.size // ix.hint(apart)
     blocks = min(nbytes // BLOCK_BYTES, ix.hint(points(steps)) // TERMS_PER_RUN)
     return blocks if blocks > 2 else 1
-
-
-def _split(kernel: Kernel, parts: Index) -> tuple[Axis, tuple[Store, ...], Kernel]:
-    """As `split_off_epilogue`, for each of the totals."""
-    assert kernel.reduction
-    stores, partials = [], []
-    for total in totals_of(kernel.reduction):
-        part, first, finish = split_off_epilogue(kernel, parts)
-        (store,) = first.stores
-        stores.append(replace(store, value=total))
-        partials.append(ex.load(store.target, store.indices, total.dtype))
-    if len(stores) > 1:
-        finish = finish.with_reduction(body=several(partials))
-    return part, tuple(stores), finish
 
 
 def _vector_axis(kernel: Kernel, lanes: int) -> Axis:

@@ -7,10 +7,11 @@ from functools import partial
 from gingham.graph.kernel import Buffer, Kernel
 from gingham.graph.limits import Limits
 from gingham.graph.passes.pipeline import Fused
-from gingham.loops.functions import expand
 from gingham.loops.ir import Launch
 from gingham.schedule.gpu.contraction import schedule_contraction
 from gingham.schedule.gpu.gating import gated
+from gingham.schedule.gpu.halves import expanded, with_wide_factors
+from gingham.schedule.gpu.joining import used_by, with_rows, with_siblings
 from gingham.schedule.gpu.narrowing import narrowed
 from gingham.schedule.gpu.pointwise import schedule_pointwise
 from gingham.schedule.gpu.reduction import choose_teams, schedule_reduction, schedule_rows
@@ -25,36 +26,26 @@ def schedule(
     fused: Fused, gpu: GPUSpec, autotuner: Autotuner
 ) -> tuple[list[Launch], Buffer | None]:
     """Run the family's passes. Return the launches, and the status that a failed check sets."""
-    prepared = [narrowed(kernel.rewritten(expand)) for kernel in fused.kernels]
+    prepared = [narrowed(expanded(kernel, gpu)) for kernel in fused.kernels]
     kernels, status = gated(prepared, fused.checks)
+    joined = list(with_rows(with_siblings(kernels, gpu.limits), gpu))
     last_use = {
-        b: n for n, kernel in enumerate(kernels) for b, _ in kernel.reads() + kernel.writes()
+        buffer: number
+        for number, (first, rows) in enumerate(joined)
+        for buffer in used_by(rows.as_map() if rows else first)
     }
-    launches, first = [], 0
-    while first < len(kernels):
-        rows, end = _joined_rows(kernels, first, gpu)
-        work: list[Launch | Kernel] = [kernels[first]]
+    shown = [buffer for _, buffers in fused.pauses for buffer in buffers.values()]
+    last_use |= dict.fromkeys(
+        [*fused.outputs.values(), *shown, *filter(None, [status])], len(joined)
+    )
+    work: list[Launch | Kernel] = []
+    for number, (first, rows) in enumerate(joined):
         if rows:
-            later = {buffer for buffer, number in last_use.items() if number >= end}
-            kept = rows.keeping(later.union(fused.outputs.values(), filter(None, [status])))
-            work = [schedule_rows(kept, choose_teams(RowKernel.of(kernels[first]), gpu), gpu)]
-        launches += _launches(work, gpu, autotuner)
-        first = end
-    return launches, status
-
-
-def _joined_rows(kernels: list[Kernel], first: int, gpu: GPUSpec) -> tuple[RowKernel | None, int]:
-    """The row kernel that starts at `first`, if another joins it, and the next kernel's number."""
-    reduction, end = kernels[first].reduction, first + 1
-    if reduction is None or reduction.is_contraction:
-        return None, end
-    rows = RowKernel.of(kernels[first])
-    teams = choose_teams(rows, gpu)
-    while end < len(kernels) and not (teams.is_across or teams.share or kernels[end].may_collide):
-        if (longer := rows.joined(kernels[end], gpu.limits)) is None:
-            break
-        rows, end = longer, end + 1
-    return rows if end > first + 1 else None, end
+            kept = rows.keeping({s.target for s in rows.stores if last_use[s.target] > number})
+            work.append(schedule_rows(kept, choose_teams(RowKernel.of(first), gpu), gpu))
+        else:
+            work.append(first)
+    return _launches(work, gpu, autotuner), status
 
 
 def _launches(work: Iterable[Launch | Kernel], gpu: GPUSpec, autotuner: Autotuner) -> list[Launch]:
@@ -63,11 +54,13 @@ def _launches(work: Iterable[Launch | Kernel], gpu: GPUSpec, autotuner: Autotune
     launches = []
     for item in work:
         if isinstance(item, Launch):
-            launches.append(_with_pages(item, gpu.limits))
+            launches.append(_with_constants(_with_pages(item, gpu.limits)))
         elif item.reduction and item.reduction.stencil:
-            launches += finish(schedule_winograd(item, gpu))
+            launches += finish(schedule_winograd(with_wide_factors(item, gpu), gpu))
         elif item.reduction and item.reduction.is_contraction:
             launches += finish(schedule_contraction(item, gpu, autotuner, finish))
+        elif item.reduction and item.reduction.is_narrow:
+            launches += finish([with_wide_factors(item, gpu)])
         elif item.reduction:
             launches += finish(schedule_reduction(item, gpu))
         elif item.may_collide:
@@ -75,6 +68,19 @@ def _launches(work: Iterable[Launch | Kernel], gpu: GPUSpec, autotuner: Autotune
         else:
             launches += finish([schedule_pointwise(item, gpu)])
     return launches
+
+
+def _with_constants(launch: Launch) -> Launch:
+    """Mark a product's weights. Other kernels are shared more widely if they do not tell."""
+    if launch.label.startswith("contract"):
+        buffers = (argument for argument in launch.arguments if isinstance(argument, Buffer))
+        pairs = zip(launch.function.buffers, buffers, strict=True)
+        launch.function.constants = [
+            memory
+            for memory, buffer in pairs
+            if buffer.slot is not None and buffer not in launch.written
+        ]
+    return launch
 
 
 def _with_pages(launch: Launch, limits: Limits) -> Launch:

@@ -20,6 +20,7 @@ from gingham.schedule.gpu.rows import RowKernel
 from gingham.schedule.gpu.spec import GPUSpec, power_above, power_below
 from gingham.schedule.partials import split_off_epilogue
 from gingham.schedule.positions import Position, round_up
+from gingham.schedule.siblings import totals_of
 
 # Bounds the rounding of a float32 accumulator, which stays under 1e-5 even for equal terms.
 MOST_TERMS = 512
@@ -122,9 +123,9 @@ class _Emitter:
         builder, rows, teams = self._builder, self._rows, self._teams
         totals: dict[int, Reg] = {}
         for fold in rows.folds:
-            own = self._own_total(fold, totals)
-            own = own if teams.is_across else builder.fold_lanes(fold.op, own)
-            totals[len(totals)] = self._combine(fold.op, own)
+            for own in self._own_totals(fold, totals):
+                own = own if teams.is_across else builder.fold_lanes(fold.op, own)
+                totals[len(totals)] = self._combine(fold.op, own)
         with builder.only_if(self._is_inside):
             for point in self._sweep() if rows.step_stores else ():
                 point.store(rows.step_stores, totals)
@@ -134,22 +135,25 @@ class _Emitter:
                 point.store(rows.row_stores, totals)
         is_plain = len(rows.folds) == 1 and not rows.step_stores
         label = f"{'reduce' if is_plain else 'rows'} {' '.join(fold.op for fold in rows.folds)}"
-        flops = points(rows.axes[teams.share is not None :] + rows.steps) * len(rows.folds)
+        flops = points(rows.axes[teams.share is not None :] + rows.steps) * len(totals)
         return builder.finish(label, ix.ceil_div(self._count, self._per_group), flops)
 
-    def _own_total(self, fold: Reduction, totals: dict[int, Reg]) -> Reg:
+    def _own_totals(self, fold: Reduction, totals: dict[int, Reg]) -> list[Reg]:
         builder, teams, dtype = self._builder, self._teams, fold.body.dtype
+        bodies = list(totals_of(fold).values())
 
-        def folded(terms: Iterator[Reg]) -> Reg:
-            total = builder.variable(builder.const(identity_of(fold.op, dtype), dtype, teams.lanes))
-            for term in terms:
-                builder.assign(total, builder.op(fold.op, builder.read(total), term))
-            return builder.read(total)
+        def folded(terms: Iterator[list[Reg]]) -> list[Reg]:
+            identity = builder.const(identity_of(fold.op, dtype), dtype, teams.lanes)
+            own = [builder.variable(identity) for _ in bodies]
+            for values in terms:
+                for total, term in zip(own, values, strict=True):
+                    builder.assign(total, builder.op(fold.op, builder.read(total), term))
+            return list(map(builder.read, own))
 
-        def swept(run: Run | None = None) -> Reg:
-            return folded(point.values([fold.body], totals)[0] for point in self._sweep(run))
+        def swept(run: Run | None = None) -> list[Reg]:
+            return folded(point.values(bodies, totals) for point in self._sweep(run))
 
-        def runs(length: int) -> Iterator[Reg]:
+        def runs(length: int) -> Iterator[list[Reg]]:
             for start in builder.loop(0, builder.size(self._length), length):
                 yield swept((start, length))
 

@@ -6,11 +6,12 @@ it. It then uses their expressions instead, so no thread waits for another's wri
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
+from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index
 from gingham.graph.kernel import (
     Buffer,
@@ -22,6 +23,7 @@ from gingham.graph.kernel import (
     position_at,
 )
 from gingham.graph.limits import Limits
+from gingham.schedule.siblings import totals_of
 
 MOST_FOLDS = 4
 MOST_NODES = 400
@@ -33,6 +35,7 @@ class RowKernel:
 
     axes: tuple[Axis, ...]
     steps: tuple[Axis, ...]
+    # One sweep takes each. It may have several terms, and totals are numbered across all.
     folds: tuple[Reduction, ...] = ()
     # Stored once for a row, and once for each of its steps.
     row_stores: tuple[Store, ...] = ()
@@ -40,7 +43,7 @@ class RowKernel:
 
     @classmethod
     def of(cls, kernel: Kernel) -> RowKernel:
-        return cls(kernel.axes, kernel.steps)._with(kernel)
+        return cls(kernel.axes, kernel.steps)._with(kernel, {})
 
     @property
     def stores(self) -> tuple[Store, ...]:
@@ -57,12 +60,13 @@ class RowKernel:
 
         return replace(self, row_stores=kept(self.row_stores), step_stores=kept(self.step_stores))
 
-    def _with(self, kernel: Kernel) -> RowKernel:
+    def _with(self, kernel: Kernel, made: Mapping[Expr, Expr]) -> RowKernel:
+        """Add a kernel, which takes what is `made` here from its expression and not from memory."""
         if kernel.reduction is None:
-            return replace(self, step_stores=self.step_stores + kernel.stores)
-        total = kernel.reduction.total
-        numbered = ex.node("total", total.dtype, attr=len(self.folds))
-        kernel = kernel.with_swaps({total: numbered})
+            return replace(self, step_stores=self.step_stores + kernel.with_swaps(made).stores)
+        own = enumerate(totals_of(kernel.reduction), sum(len(totals_of(f)) for f in self.folds))
+        numbered = {total: ex.node("total", total.dtype, attr=n) for n, total in own}
+        kernel = kernel.with_swaps({**made, **numbered})
         assert kernel.reduction
         folds = (*self.folds, kernel.reduction)
         return replace(self, folds=folds, row_stores=self.row_stores + kernel.stores)
@@ -77,7 +81,7 @@ class RowKernel:
         made = {ex.load(s.target, s.indices, s.target.dtype): s.value for s in self.stores}
         if made.keys().isdisjoint(ex.walk(kernel.expressions)):
             return None
-        rows = self._with(kernel.with_swaps(made))
+        rows = self._with(kernel, made)
         whole = rows.as_map()
         read = {buffer for buffer, _ in whole.reads()} | {s.gate for s in rows.stores if s.gate}
         written = {store.target for store in rows.stores}
@@ -91,7 +95,11 @@ class RowKernel:
         reduction = kernel.reduction
         if points(kernel.all_axes) != points(self.axes + self.steps):
             return None
-        if reduction and (reduction.is_contraction or points(kernel.axes) != points(self.axes)):
+        if reduction and (
+            reduction.is_contraction
+            or reduction.is_narrow
+            or points(kernel.axes) != points(self.axes)
+        ):
             return None
         mapping = position_at(dense_address(self.axes + self.steps), kernel.all_axes)
         per_row = [mapping[axis] for axis in kernel.axes] if reduction else []

@@ -1,9 +1,10 @@
 """What the GPU schedules need to know about a device, and a table of it by vendor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gingham.errors import GinghamError
+from gingham.graph.dtypes import bfloat16, float16
 from gingham.graph.limits import Limits
 
 
@@ -32,7 +33,7 @@ def _both_ways(*tiles: tuple[int, int, int, int, int]) -> tuple[Tile, ...]:
 _SMALL = _both_ways((32, 32, 16, 4, 4), (64, 16, 16, 4, 4), (16, 16, 16, 2, 2), (8, 8, 8, 2, 2))
 _MEDIUM = _both_ways((64, 64, 16, 4, 4), (64, 32, 16, 4, 4), (128, 16, 16, 4, 2))
 _LARGE = _both_ways((128, 64, 16, 8, 4), (128, 32, 16, 8, 4), (64, 64, 16, 8, 4))
-_HUGE = _both_ways((128, 128, 8, 8, 8), (128, 128, 16, 8, 8), (128, 64, 8, 8, 8))
+_HUGE = _both_ways((128, 128, 8, 8, 8), (128, 128, 16, 8, 8), (128, 64, 8, 8, 8), (64, 64, 8, 8, 8))
 # Where every read of memory is slow, fewer threads hold more each.
 _DEEP = _both_ways(
     (64, 64, 8, 8, 8), (64, 32, 8, 8, 8), (32, 32, 8, 8, 8), (64, 16, 8, 8, 8), (8, 8, 8, 2, 2)
@@ -46,6 +47,8 @@ class Profile:
     threads_per_unit: int
     # For drivers that do not tell.
     usual_units: int
+    # How many operations take as long as moving a byte: 24 on an RX 580, 35 on an RTX 3060.
+    flops_per_byte: int = 32
 
 
 # Starting points, from the shapes that CLBlast, dlprimitives and MLX use. Timing refines them.
@@ -56,9 +59,9 @@ PROFILES = {
     "apple": Profile(_LARGE + _MEDIUM + _SMALL, 768, 10),
     "other": Profile(_MEDIUM + _SMALL, 256, 8),
     # A GPU's interface on a processor: its threads are the lanes of vectors.
-    "emulated": Profile(_DEEP, 64, 8),
+    "emulated": Profile(_DEEP, 64, 8, flops_per_byte=0),
     # A driver that runs each thread by itself, and gives it the processor's vectors.
-    "cpu": Profile((), 8, 8),
+    "cpu": Profile((), 8, 8, flops_per_byte=0),
 }
 GPU_LANES = 4
 # More gain nothing, and many devices allow no more.
@@ -78,6 +81,10 @@ class GPUSpec:
     limits: Limits
     # True if the target has `group_sum`, which adds within subgroups first.
     has_subgroups: bool = False
+    # True if a thread may write one lane of what others read from local memory as a vector.
+    writes_lanes: bool = True
+    # Which of `from_float16` and `to_float16` the target has as instructions.
+    conversions: tuple[str, ...] = ()
 
     @property
     def is_cpu(self) -> bool:
@@ -98,6 +105,8 @@ def describe_gpu(
     threads = power_below(min(max_threads, MOST_THREADS))
     fill = known.threads_per_unit * (units or known.usual_units)
     lanes = limits.lanes if profile == "cpu" else GPU_LANES
+    narrow = () if profile == "cpu" else (float16, bfloat16)
+    limits = replace(limits, narrow_factors=narrow, flops_per_byte=known.flops_per_byte)
     return GPUSpec(profile, threads, local_bytes, fill, lanes, limits)
 
 

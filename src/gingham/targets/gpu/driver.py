@@ -17,6 +17,8 @@ from gingham.schedule.trial import Autotuner
 from gingham.targets.driver import Bytes, UnfitKernelError
 
 MAX_SCALARS = 48
+# Where the device's memory is unknown, its driver's own refusal is the limit.
+UNKNOWN_CAPACITY = 1 << 38
 # Neighbouring threads read a 32-byte sector together.
 SECTOR_LANES = 8
 # A name in a vendor's or a device's name -> the profile for it.
@@ -48,10 +50,15 @@ class GPUDriver(ABC):
 
     compiles_in_parallel = False
     is_tuned = True
-    is_synchronous = False
 
-    def __init__(self, spec: GPUSpec, capacity: int) -> None:
-        self.spec, self.capacity, self.limits = spec, capacity, spec.limits
+    def __init__(self, spec: GPUSpec, memory_bytes: int) -> None:
+        """`memory_bytes` is 0 if it is unknown."""
+        # Making an activation again costs a pass over memory, so it is kept while there is room.
+        self.limits = replace(
+            spec.limits, roomy_bytes=max(memory_bytes // 2, spec.limits.roomy_bytes)
+        )
+        self.spec = replace(spec, limits=self.limits)
+        self.capacity = memory_bytes or UNKNOWN_CAPACITY
         self._process = os.getpid()
         self._blocks: dict[weakref.ref[DeviceMemory], tuple[int, Any]] = {}
         self._freed: deque[weakref.ref[DeviceMemory]] = deque()

@@ -17,7 +17,7 @@ SLOWEST_FLOPS = 1e9
 # A software driver compiles each kernel as it first runs it.
 SOFTWARE_SLOWDOWN = 20
 # No queue holds more pieces of work than this.
-MOST_QUEUED = 32
+MOST_QUEUED = 512
 # Time is counted in ticks, so that a machine's sleep counts as one.
 _TICK_SECONDS = 0.5
 
@@ -48,6 +48,11 @@ class Watchdog:
 
     def expect(self, flops: int) -> None:
         self._queued.append(flops)
+
+    def expect_only(self, count: int) -> None:
+        """Forget all but the last `count` pieces of work, since the others have ended."""
+        while len(self._queued) > count:
+            self._queued.popleft()
 
     def lose(self, how: str) -> GinghamError:
         """Note that the GPU is lost, and return the error that says so."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gingham.graph.dtypes import bfloat16
 from gingham.graph.kernel import Buffer
 from gingham.graph.limits import Limits
 from gingham.graph.passes.pipeline import Fused
@@ -55,7 +56,6 @@ class LLVMDriver:
     builds_together = False
     compiles_in_parallel = True
     is_tuned = False
-    is_synchronous = True
 
     def __init__(self, found: Found, settings: Settings, thread_count: Callable[[], int]) -> None:
         self._processor = processor = host_processor(settings.instruction_set)
@@ -72,7 +72,7 @@ class LLVMDriver:
             winograd_channels=16,
             stores_transforms=False,
             has_attention=True,
-            has_bfloat16_factors=True,
+            narrow_factors=(bfloat16,),
         )
         self._compiler = Compiler(processor, self._blas)
         self.identity = self._compiler.identity

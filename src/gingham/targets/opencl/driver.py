@@ -8,7 +8,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from gingham.targets.driver import BoundLaunch, Bytes
 from gingham.targets.gpu.arguments import ALIGNMENT, WordLayout, WordTable
 from gingham.targets.gpu.driver import MAX_SCALARS, SECTOR_LANES, GPUDriver, profile_of
 from gingham.targets.gpu.watchdog import Watchdog
+from gingham.targets.opencl.pinned import PinnedBlocks
 from gingham.targets.opencl.printer import KERNEL_NAME, WORDS_PER_ARGUMENT, Printer, word_layout
 from gingham.targets.registry import Found
 
@@ -49,6 +50,27 @@ def _watchdog_of(queue: Any) -> Watchdog:
     watchdog = Watchdog(is_software=bool(queue.device.type & cl.device_type.CPU))
     watchdog.kept.append(queue)
     return watchdog
+
+
+@functools.cache
+def _pinned_blocks_of(queue: Any) -> PinnedBlocks:
+    watchdog = _watchdog_of(queue)
+
+    def pin(nbytes: int) -> Bytes | None:
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        try:
+            buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+            block: Bytes = watchdog.call(
+                lambda: cl.enqueue_map_buffer(queue, buffer, access, 0, (nbytes,), np.dtype("u1"))[
+                    0
+                ]
+            )
+        except cl.Error:
+            return None
+        watchdog.kept.insert(0, block)
+        return block
+
+    return PinnedBlocks(pin)
 
 
 @contextlib.contextmanager
@@ -94,6 +116,8 @@ class OpenCLDriver(GPUDriver):
         )
         threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
         spec = describe_gpu(profile, threads, device.local_mem_size, units, limits)
+        if "conversions" not in off:
+            spec = replace(spec, conversions=("from_float16", "to_float16"))
         super().__init__(spec, device.global_mem_size)
         self._options = ["-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -107,6 +131,7 @@ class OpenCLDriver(GPUDriver):
         # The events of each program and copy that may be running. A copy's keeps its array alive.
         self._pending: deque[list[Any]] = deque()
         self._watchdog = _watchdog_of(self.queue)
+        self._lend = (lambda _: None) if spec.is_cpu else _pinned_blocks_of(self.queue).lend
 
     def source(self, function: Function) -> str:
         return Printer(function).text()
@@ -165,9 +190,10 @@ class OpenCLDriver(GPUDriver):
 
     def fetch(self, memory: Any, start: int, stop: int) -> Callable[[], Bytes]:
         self.require_own_process()
-        contents = np.empty(stop - start, np.uint8)
-        if not contents.nbytes:
-            return lambda: contents
+        if start == stop:
+            return lambda: np.empty(0, np.uint8)
+        pinned = self._lend(stop - start)
+        contents = np.empty(stop - start, np.uint8) if pinned is None else pinned
         with self.queueing(contents.nbytes) as events:
             source = {"src": memory.handle, "src_offset": start}
             events.append(cl.enqueue_copy(self.queue, contents, **source, is_blocking=False))
@@ -175,13 +201,15 @@ class OpenCLDriver(GPUDriver):
         def wait() -> Bytes:
             self.require_own_process()
             self._wait_for(events[0].wait)
-            return contents
+            return contents if pinned is None else contents.copy()
 
         return wait
 
     def write(self, memory: Any, contents: Bytes) -> None:
         self.require_own_process()
         if contents.nbytes:
+            if (pinned := self._lend(contents.nbytes)) is not None:
+                pinned[:], contents = contents, pinned
             with self.queueing(contents.nbytes) as events:
                 events.append(
                     cl.enqueue_copy(self.queue, memory.handle, contents, is_blocking=False)
@@ -215,6 +243,7 @@ class OpenCLDriver(GPUDriver):
             raise self._lost(error) from error
         self._watchdog.kept.pop()
         self._retire()
+        self._watchdog.expect_only(len(self._pending))
 
     def _retire(self) -> None:
         """Check what has ended. A driver may go on past a command that failed."""

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gingham.graph.dtypes import DType, boolean, float32, index32, int32, int64
+from gingham.graph.dtypes import DType, boolean, float32, index32, int16, int32, int64
 from gingham.loops import ir
 from gingham.loops.alignment import aligned_indices
 from gingham.loops.ir import MemRef, Reg
@@ -15,6 +15,9 @@ from gingham.targets.spellings import ARITHMETIC, BITWISE, C_FUNCTIONS, COMPARIS
 KERNEL_NAME = "KERNEL"
 # The words come as vectors: drivers have had faults with structures.
 WORDS_PER_ARGUMENT = 16
+
+# One register over 128 would leave an older Radeon a single wave, with none to hide its waits.
+_TWO_WAVES = "#ifdef __AMDGCN__\n__attribute__((amdgpu_waves_per_eu(2)))\n#endif\n"
 
 _TYPES = {
     "bool": "int",
@@ -80,15 +83,19 @@ class Printer:
         self._layout = word_layout(function)
         self._multiples = aligned_indices(function)
         self._lines: list[str] = []
+        self._written = {x.memory for x in ir.statements(function.body) if isinstance(x, ir.Write)}
 
     def text(self) -> str:
         function, lines = self._function, self._lines
-        parameters = [f"global uchar *region{memory.position}" for memory in function.buffers]
+        # A region may come twice, but no bytes that are written are reached through another name.
+        parameters = [
+            f"{self._space(x)} uchar *restrict region{x.position}" for x in function.buffers
+        ]
         vectors = range(-(-self._layout.count // WORDS_PER_ARGUMENT))
         parameters += [f"uint{WORDS_PER_ARGUMENT} words{number}" for number in vectors]
         for memory in function.buffers:
             assert memory.position is not None
-            pointer = f"global {_type(memory.dtype.in_memory)} *"
+            pointer = f"{self._space(memory)} {_type(memory.dtype.in_memory)} *"
             word, _ = self._layout.places[memory.position]
             start = f"region{memory.position} + (size_t){self._word(word)} * {ALIGNMENT}"
             lines.append(f"  {pointer}{memory} = ({pointer})({start});")
@@ -98,12 +105,12 @@ class Printer:
         lines += [f"  {_type(v.dtype, v.lanes)} {v};" for v in function.variables]
         self._block(function.body, "  ")
         size = f"__attribute__((reqd_work_group_size({function.threads}, 1, 1)))"
-        head = f"kernel {size} void {KERNEL_NAME}({', '.join(parameters)}) {{"
+        head = f"{_TWO_WAVES}kernel {size} void {KERNEL_NAME}({', '.join(parameters)}) {{"
         return "\n".join([head, *lines, "}", ""])
 
     def _space(self, memory: MemRef) -> str:
         if memory.position is not None:
-            return "global"
+            return "global" if memory in self._written else "const global"
         return "local" if self._function.threads > 1 else "private"
 
     def _word(self, number: int) -> str:
@@ -119,6 +126,15 @@ class Printer:
         name, lines = self._name, self._lines
         for statement in body:
             match statement:
+                case Reg(op="to_float16", lanes=lanes, args=(x,)):
+                    store = (
+                        f"{_vector('vstore_half', lanes)}_rte({name(x)}, 0, (half *)&{statement})"
+                    )
+                    lines.append(f"{indent}{_type(int16, lanes)} {statement}; {store};")
+                case Reg(op="from_float16", lanes=lanes, args=(bits,)):
+                    held = f"{_type(int16, lanes)} {statement}_bits = {name(bits)}"
+                    load = f"{_vector('vload_half', lanes)}(0, (half *)&{statement}_bits)"
+                    lines.append(f"{indent}{held}; {_type(float32, lanes)} {statement} = {load};")
                 case Reg(dtype=dtype, lanes=lanes):
                     declared = f"{_type(dtype, lanes)} {statement}"
                     lines.append(f"{indent}{declared} = {self._value(statement)};")
@@ -141,11 +157,21 @@ class Printer:
     def _element(self, memory: MemRef, index: Reg, lanes: int) -> str | None:
         """What to read or assign to, unless it is a vector that may not be aligned."""
         if lanes == 1:
-            return f"{memory}[{self._name(index)}]"
+            return f"*({self._address(memory, index)})"
         if self._multiples[index] % lanes or lanes * memory.dtype.size > 64:
             return None
         pointer = f"{self._space(memory)} {_type(memory.dtype.in_memory, lanes)} *"
-        return f"*({pointer})({memory} + {self._name(index)})"
+        return f"*({pointer})({self._address(memory, index)})"
+
+    def _address(self, memory: MemRef, index: Reg) -> str:
+        """Add the outer terms to the pointer first, so that a loop adds only what changes."""
+        outer, inner = index, list[str]()
+        while outer.op == "add" and outer.depth == index.depth:
+            inner.append(self._name(outer.args[1]))
+            outer = outer.args[0]
+        if memory.position is None or outer.depth == index.depth:
+            return f"{memory} + {self._name(index)}"
+        return f"{memory} + {self._name(outer)} + ({' + '.join(inner)})"
 
     def _write(self, memory: MemRef, index: Reg, value: Reg) -> str:
         text = _converted(self._name(value), value.dtype, value.dtype.in_memory, value.lanes)

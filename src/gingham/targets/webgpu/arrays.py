@@ -1,4 +1,5 @@
-"""A kernel's memory as WGSL arrays of cells: one element, four in a vector, or a word of bytes.
+"""A kernel's memory as WGSL arrays of cells: one element, four in a vector, or whole words of
+smaller ones.
 
 An array that is too large for one binding has one for each page, behind the same functions.
 """
@@ -17,35 +18,40 @@ CELL_BYTES = 16
 
 class Access(NamedTuple):
     is_write: bool
-    # True if it is of four elements, from a multiple of four.
-    is_quad: bool
+    # It is of whole runs of this many elements, 1, 2 or 4, each from a multiple of that.
+    width: int
 
 
 class CellArray:
     def __init__(self, memory: MemRef, accesses: set[Access], scalars: Scalars) -> None:
         self._memory, dtype = memory, memory.dtype
         # Writing a part of a cell would race with the threads that write the rest.
-        splits_quads = Access(is_write=True, is_quad=False) in accesses
+        narrowest = min((access.width for access in accesses if access.is_write), default=QUAD)
         self._is_subword = dtype.size < 4 and memory.position is not None
         self._element = "i32" if dtype is boolean else scalars.type(dtype)
-        if self._is_subword:
+        has_quads = narrowest == QUAD and any(access.width == QUAD for access in accesses)
+        if self._is_subword and dtype.size == 2 and has_quads:
+            self._per_cell, self._cell = QUAD, "vec2u"
+        elif self._is_subword:
             self._per_cell, self._cell = 4 // dtype.size, "u32"
-        elif dtype.size == 4 and not splits_quads and any(access.is_quad for access in accesses):
+        elif dtype.size == 4 and has_quads:
             self._per_cell, self._cell = QUAD, f"vec4<{self._element}>"
         else:
             self._per_cell, self._cell = 1, self._element
         self._is_written = any(access.is_write for access in accesses)
-        is_shared = splits_quads or self._per_cell != QUAD
-        self._is_atomic = self._is_subword and self._is_written and is_shared
+        self._is_atomic = self._is_subword and narrowest < self._per_cell
 
-    def declarations(self, bindings: Iterator[int], pages: int, page_bytes: int) -> Iterator[str]:
+    def declarations(
+        self, bindings: Iterator[int], pages: int, page_bytes: int, is_constant: bool
+    ) -> Iterator[str]:
         memory, cell = self._memory, self._cell
         stored = "atomic<u32>" if self._is_atomic else cell
         if memory.position is None:
             yield f"var<workgroup> {memory}_0: array<{cell}, {-(-memory.count // self._per_cell)}>;"
         for page in range(pages if memory.position is not None else 0):
             # One buffer may not be bound both for reading only and for writing, and arenas are.
-            variable = f"var<storage, read_write> {memory}_{page}: array<{stored}>"
+            access = "read" if is_constant else "read_write"
+            variable = f"var<storage, {access}> {memory}_{page}: array<{stored}>"
             yield f"@group(0) @binding({next(bindings)}) {variable};"
         cells = page_bytes // (memory.dtype.size * self._per_cell)
 
@@ -67,21 +73,24 @@ class CellArray:
         elif self._is_written:
             yield routine(f"write_{memory}(at: u32, cell: {cell})", "{} = cell;")
 
-    def read(self, name: str, at: str, lanes: int, is_quad: bool) -> tuple[list[str], list[str]]:
+    def read(self, name: str, at: str, lanes: int, width: int) -> tuple[list[str], list[str]]:
         """The statements that fetch cells, and each lane's value."""
         memory, count = self._memory, self._per_cell
-        if is_quad and count == QUAD:
-            fetch = f"let {name} = read_{memory}({at} / {QUAD}u);"
-            return [fetch], [self._part(name, f"{lane}u") for lane in range(QUAD)]
         places = [f"({at} + {lane}u)" if lane else at for lane in range(lanes)]
         if count == 1:
             return [], [self._loaded(f"read_{memory}({place})") for place in places]
-        cells = (f"read_{memory}({place} / {count}u)" for place in places)
-        return [], list(map(self._part, cells, (f"({place} % {count}u)" for place in places)))
+        run = count if width % count == 0 else 1
+        names = [f"{name}_cell{lane // run}" for lane in range(lanes)]
+        starts = zip(names[::run], places[::run], strict=True)
+        fetches = [f"let {cell} = read_{memory}({place} / {count}u);" for cell, place in starts]
+        numbers = [f"{n % run}u" if run > 1 else f"({places[n]} % {count}u)" for n in range(lanes)]
+        return fetches, list(map(self._part, names, numbers))
 
     def _part(self, cell: str, number: str) -> str:
         if not self._is_subword:
             return f"{cell}[{number}]"
+        if self._cell != "u32":
+            cell, number = f"select({cell}.y, {cell}.x, {number} < 2u)", f"({number} % 2u)"
         dtype = self._memory.dtype
         bits = 8 * dtype.size
         if dtype.kind == "signed":
@@ -101,9 +110,18 @@ class CellArray:
                 f"{place} / {count}u, {2**bits - 1}u << shift, u32({value}) << shift); }}"
                 for place, value in pairs
             ]
-        if count == 1:
-            return [f"write_{memory}({place}, {self._cell}({value}));" for place, value in pairs]
-        cell = f"{self._cell}({', '.join(values)})"
+        return [
+            f"write_{memory}({places[n]} / {count}u, {self._joined(values[n : n + count])});"
+            for n in range(0, len(values), count)
+        ]
+
+    def _joined(self, values: Sequence[str]) -> str:
         if self._is_subword:
-            cell = " | ".join(f"((u32({v}) & 255u) << {n * bits}u)" for n, v in enumerate(values))
-        return [f"write_{memory}({at} / {QUAD}u, {cell});"]
+            bits = 8 * self._memory.dtype.size
+            parts = [
+                f"((u32({v}) & {2**bits - 1}u) << {n * bits % 32}u)" for n, v in enumerate(values)
+            ]
+            values = [
+                " | ".join(parts[n : n + 32 // bits]) for n in range(0, len(parts), 32 // bits)
+            ]
+        return f"{self._cell}({', '.join(values)})"

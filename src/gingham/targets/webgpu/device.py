@@ -6,9 +6,9 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
@@ -18,7 +18,7 @@ from wgpu.backends.wgpu_native._api import ffi, lib, libf
 from gingham.disk_cache import DiskCache
 from gingham.errors import GinghamError
 from gingham.targets.driver import Bytes
-from gingham.targets.gpu.watchdog import Watchdog
+from gingham.targets.gpu.watchdog import MOST_QUEUED, Watchdog
 from gingham.targets.webgpu.dxc import CachingCompiler
 from gingham.targets.webgpu.panics import PanicTrap
 from gingham.targets.webgpu.printer import ENTRY
@@ -45,8 +45,10 @@ DEFAULT_LIMITS = {
     "max-immediate-size": 0,
 }
 _BUFFER_LIMITS = ("max-buffer-size", "max-storage-buffer-binding-size")
-# The host waits rather than queue more than these, for which wgpu holds memory.
-MOST_SUBMISSIONS = 16
+# The host waits for the oldest submission rather than queue more than these, for which wgpu holds
+# memory. They leave room for a large step, so that the next is recorded while it runs.
+MOST_SUBMISSIONS = MOST_QUEUED
+MOST_DISPATCHES = 4096
 MOST_STAGED_BYTES = 64 << 20
 # Reads of up to this size, such as a loss, reuse their staging buffers.
 SMALL_READ_BYTES = 4096
@@ -68,6 +70,14 @@ _UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
 Range = tuple[Any, int, int]
 # A pipeline, a bind group, the address and size of its immediate words, and how many groups.
 Command = tuple[Any, Any, Any, int, int]
+
+
+class _Submission(NamedTuple):
+    # wgpu's number for it.
+    number: int
+    # How many of each the device had been given by then, in all.
+    dispatches: int
+    staged_bytes: int
 
 
 class _LossWatch(logging.Handler):
@@ -139,9 +149,10 @@ class WgpuDevice:
         self._layouts = functools.cache(self._make_layouts)
         self._idle_staging: list[Any] = []
         self._map_status = ffi.new("int *")
-        # wgpu's numbers for the submissions that may still be running.
-        self._submissions: deque[int] = deque()
-        self._staged_bytes = 0
+        # Those that may still be running, and the last that is known to have ended.
+        self._submissions: deque[_Submission] = deque()
+        self._ended = _Submission(0, 0, 0)
+        self._dispatches = self._staged_bytes = 0
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -172,8 +183,11 @@ class WgpuDevice:
                 size=nbytes, usage=_UNIFORM if is_uniform else _STORAGE
             )
 
-    def _make_layouts(self, arrays: int, immediate_bytes: int) -> tuple[Any, Any]:
-        kinds = ["storage"] * arrays + ["uniform"] * (not immediate_bytes)
+    def _make_layouts(
+        self, are_read_only: tuple[bool, ...], immediate_bytes: int
+    ) -> tuple[Any, Any]:
+        kinds = ["read-only-storage" if is_so else "storage" for is_so in are_read_only]
+        kinds += ["uniform"] * (not immediate_bytes)
         entries = [
             {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
             for number, kind in enumerate(kinds)
@@ -184,10 +198,12 @@ class WgpuDevice:
         )
         return group, whole
 
-    def create_pipeline(self, source: bytes, arrays: int, immediate_bytes: int) -> tuple[Any, Any]:
+    def create_pipeline(
+        self, source: bytes, are_read_only: tuple[bool, ...], immediate_bytes: int
+    ) -> tuple[Any, Any]:
         """The pipeline, and the layout of its bind group."""
         with self._explained(), self._compiling():
-            group, whole = self._layouts(arrays, immediate_bytes)
+            group, whole = self._layouts(are_read_only, immediate_bytes)
             stage = {"module": self._unguarded_module(source), "entry_point": ENTRY}
             return self.handle.create_compute_pipeline(layout=whole, compute=stage), group
 
@@ -208,8 +224,9 @@ class WgpuDevice:
         with self._explained():
             return self.handle.create_bind_group(layout=layout, entries=entries)
 
-    def run(self, commands: Iterable[Command], work: int) -> None:
+    def run(self, commands: Sequence[Command], work: int) -> None:
         """Submit the commands as one pass. `work` is how long they take, in operations."""
+        self._dispatches += len(commands)
         with self._explained():
             self._submit(self._encoder_with(commands), work)
 
@@ -232,14 +249,21 @@ class WgpuDevice:
 
         def submit() -> None:
             queue = self.handle.queue._internal
-            self._submissions.append(lib.wgpuQueueSubmitForIndex(queue, 1, [encoded._internal]))
+            number = lib.wgpuQueueSubmitForIndex(queue, 1, [encoded._internal])
+            self._submissions.append(_Submission(number, self._dispatches, self._staged_bytes))
             self._counted += 1 + self._has_uploads
             self._has_uploads = False
-            if len(self._submissions) > MOST_SUBMISSIONS:
-                self._wait_for(self._submissions[0])
+            while len(self._submissions) > MOST_SUBMISSIONS or (
+                len(self._submissions) > 1
+                and self._dispatches - self._ended.dispatches > MOST_DISPATCHES
+            ):
+                self._wait_for_oldest()
 
         self._watchdog.expect(work)
         self._watchdog.call(submit)
+
+    def _wait_for_oldest(self) -> None:
+        self._wait_for(self._submissions[0].number)
 
     def _wait_for(self, submission: int) -> None:
         """Wait until that submission has ended. Only the watchdog's thread may call this."""
@@ -249,15 +273,14 @@ class WgpuDevice:
             while not lib.wgpuDevicePoll(device, False, ffi.NULL) and time.perf_counter() < until:
                 pass
         lib.wgpuDevicePoll(device, True, [submission])
-        while self._submissions and self._submissions[0] <= submission:
-            self._submissions.popleft()
-        if not (self._submissions or self._has_uploads):
-            self._staged_bytes = 0
+        while self._submissions and self._submissions[0].number <= submission:
+            self._ended = self._submissions.popleft()
+        self._watchdog.expect_only(len(self._submissions))
 
     def finish(self) -> None:
         with self._explained():
             self._submit(self._encoder_with([]))
-            self._watchdog.call(lambda: self._wait_for(self._submissions[-1]))
+            self._watchdog.call(lambda: self._wait_for(self._submissions[-1].number))
 
     def write(self, buffer: Any, contents: Bytes) -> None:
         """Copy bytes to the buffer's start. The last word is written whole."""
@@ -265,9 +288,13 @@ class WgpuDevice:
             piece = contents[start : start + MOST_STAGED_BYTES]
             if missing := -piece.nbytes % _COPY_GRAIN:
                 piece = np.concatenate([piece, np.zeros(missing, np.uint8)])
-            if self._staged_bytes + piece.nbytes > MOST_STAGED_BYTES:
-                self.finish()
             with self._explained():
+                while (
+                    self._staged_bytes + piece.nbytes - self._ended.staged_bytes > MOST_STAGED_BYTES
+                ):
+                    if not self._submissions:
+                        self._submit(self._encoder_with([]))
+                    self._watchdog.call(self._wait_for_oldest)
                 if not self._has_uploads:
                     self._upload(self._tally, _ONE.nbytes, _ONE)
                     self._has_uploads = True
@@ -291,7 +318,7 @@ class WgpuDevice:
             encoder.copy_buffer_to_buffer(buffer, offset - skipped, staging, 0, size)
             encoder.copy_buffer_to_buffer(self._tally, 0, staging, size, _ONE.nbytes)
             self._submit(encoder)
-        submission, counted = self._submissions[-1], self._counted % 2**32
+        submission, counted = self._submissions[-1].number, self._counted % 2**32
 
         def wait(target: Bytes) -> None:
             with self._explained():

@@ -29,8 +29,6 @@ MOST_BINDINGS = 28
 # A shader counts elements in 32 bits.
 MOST_BYTES = 1 << 32
 LARGEST_BUFFER = 1 << 31
-# Where the adapter's memory is unknown, its driver's own refusal is the limit.
-UNKNOWN_CAPACITY = 1 << 38
 # The pool hands a program the same few blocks again and again.
 MOST_BIND_GROUPS = 8
 
@@ -94,9 +92,16 @@ class WebGPUDriver(GPUDriver):
             allowed["max-compute-workgroup-size-x"],
         )
         local_bytes = allowed["max-compute-workgroup-storage-size"]
-        spec = describe_gpu(profile, threads, local_bytes, None, limits)
-        spec = replace(spec, has_subgroups="subgroup" in features)
-        super().__init__(spec, found.memory_bytes or UNKNOWN_CAPACITY)
+        units = None if settings.gpu_profile else found.compute_units
+        spec = describe_gpu(profile, threads, local_bytes, units, limits)
+        spec = replace(
+            spec,
+            has_subgroups="subgroup" in features,
+            writes_lanes=False,
+            # WGSL does not say how `pack2x16float` rounds, or what it makes of an overflow.
+            conversions=() if "conversions" in off else ("from_float16",),
+        )
+        super().__init__(spec, found.memory_bytes)
         immediate_bytes = allowed["max-immediate-size"] * ("immediates" in features)
         self.dialect = Dialect("shader-int64" in features, immediate_bytes, page_bytes)
         self.identity = f"WebGPU {found.name} {found.driver}"
@@ -120,7 +125,9 @@ class WebGPUDriver(GPUDriver):
             )
         layout = word_layout(function)
         immediate_bytes = layout.count * WORD_BYTES * self.dialect.takes_immediately(layout)
-        pipeline, group_layout = self.device.create_pipeline(binary, sum(pages), immediate_bytes)
+        counted = zip(function.buffers, pages, strict=True)
+        are_read_only = tuple(x in function.constants for x, count in counted for _ in range(count))
+        pipeline, group_layout = self.device.create_pipeline(binary, are_read_only, immediate_bytes)
         return WebGPUKernel(pipeline, group_layout, layout, pages, immediate_bytes)
 
     def link(self, launches: Sequence[BoundLaunch], regions: int) -> EncodedProgram:

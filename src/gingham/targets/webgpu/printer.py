@@ -1,6 +1,7 @@
 """Loop IR as WGSL. Each lane of a vector is a scalar of its own, as it is on the hardware."""
 
 import itertools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -49,21 +50,23 @@ class Printer:
         for statement in ir.statements(function.body):
             match statement:
                 case Reg(op="load", args=(index,), attr=memory, lanes=lanes):
-                    accesses[memory].add(Access(False, self._is_quad(index, lanes)))
+                    accesses[memory].add(Access(False, self._width(index, lanes)))
                 case ir.Write(memory, index, value):
-                    accesses[memory].add(Access(True, self._is_quad(index, value.lanes)))
+                    accesses[memory].add(Access(True, self._width(index, value.lanes)))
         memories = function.buffers + function.locals
         self._arrays = {m: CellArray(m, accesses[m], self._scalars) for m in memories}
 
-    def _is_quad(self, index: Reg, lanes: int) -> bool:
-        return lanes == QUAD and self._multiples[index] % QUAD == 0
+    def _width(self, index: Reg, lanes: int) -> int:
+        return math.gcd(lanes, self._multiples[index], QUAD)
 
     def text(self) -> str:
         function, bindings = self._function, itertools.count()
         head: list[str] = []
         for memory, array in self._arrays.items():
             pages = function.pages.get(memory, 1)
-            head += array.declarations(bindings, pages, self._dialect.page_bytes)
+            head += array.declarations(
+                bindings, pages, self._dialect.page_bytes, memory in function.constants
+            )
         space = f"@group(0) @binding({next(bindings)}) var<uniform>"
         if self._dialect.takes_immediately(self._layout):
             space = "var<immediate>"
@@ -145,8 +148,8 @@ class Printer:
                 self._names[reg] = [joined[lane] for lane in picks]
                 return lines
             case "load":
-                place, is_quad = self._place(reg.args[0]), self._is_quad(reg.args[0], reg.lanes)
-                lines, values = self._arrays[reg.attr].read(str(reg), place, reg.lanes, is_quad)
+                place, width = self._place(reg.args[0]), self._width(reg.args[0], reg.lanes)
+                lines, values = self._arrays[reg.attr].read(str(reg), place, reg.lanes, width)
             case "read":
                 values = [f"{reg.attr}_{lane}" for lane in range(reg.lanes)]
             case _:
@@ -173,6 +176,8 @@ class Printer:
                 # A contraction's running total. Any order will do, and it has no time to spare.
                 self._sums.add(reg)
                 return f"fma({', '.join(args)})"
+            case "from_float16":
+                return f"hidden_f32(unpack2x16float(u32({args[0]})).x)"
             case "bitcast":
                 return f"bitcast<{scalars.type(reg.dtype)}>({args[0]})"
         return scalars.apply(reg.op, reg.args, args)

@@ -11,7 +11,7 @@ import psutil
 from gingham.targets.gpu.probing import report, run_probe
 from gingham.targets.registry import Found, Kind
 from gingham.targets.webgpu import dxc
-from gingham.targets.webgpu.card_memory import card_sizes
+from gingham.targets.webgpu.card_sizes import CardSize, card_sizes
 
 MODULE = "gingham.targets.webgpu.probe"
 # wgpu's name for each when it is asked for -> when it describes an adapter. The best come first.
@@ -85,12 +85,12 @@ def _describe(adapter: Any, place: dict[str, Any]) -> Found:
         except RuntimeError as error:
             problem = f"it cannot be opened ({error}); {_UPDATE}"
     kind = _KINDS.get(info["adapter_type"], "unknown")
+    sizes = {} if kind == "software" else card_sizes(place["interface"])
+    memory, units = sizes.get((info["vendor_id"], info["device_id"]), CardSize())
     if kind in ("integrated", "software"):
         memory = int(psutil.virtual_memory().total * (SHARED_MEMORY if kind == "integrated" else 1))
-    else:
-        memory = card_sizes(place["interface"]).get((info["vendor_id"], info["device_id"]), 0)
     driver = f"{info['backend_type']} {info['description']}".strip()
-    return Found(info["device"], kind, memory, driver, problem, place)
+    return Found(info["device"], kind, memory, driver, problem, place, units)
 
 
 if __name__ == "__main__":

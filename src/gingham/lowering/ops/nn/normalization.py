@@ -16,6 +16,10 @@ from gingham.lowering.ops.tensor.reductions import moments, moments_over
 from gingham.lowering.registry import Outcome, lowering, require
 from gingham.lowering.strides import channels_last_if
 
+# From this many elements, batch norm's first pass reads one image in `SAMPLED_SHARE`.
+LEAST_SAMPLED = 1 << 16
+SAMPLED_SHARE = 8
+
 
 def _mixed(count: int) -> Callable[[Callable[..., Outcome]], Callable[..., Outcome]]:
     """Let the first `count` operands, and the first result, be half beside float32 parameters."""
@@ -56,6 +60,13 @@ def _per_channel(x: Value, *vectors: Value | None) -> list[Value | None]:
     return [v and op.reshape(v, (x.shape[1], *[1] * (x.rank - 2))) for v in vectors]
 
 
+def _first_images(x: Value) -> Value | None:
+    """The part of a large batch from which its mean is first guessed."""
+    if x.rank == 2 or ix.hint(x.numel) < LEAST_SAMPLED:
+        return None
+    return compute((ix.ceil_div(x.shape[0], SAMPLED_SHARE), *x.shape[1:]), x.__getitem__)
+
+
 @lowering("native_batch_norm _native_batch_norm_legit", strides=channels_last_if(0))
 @_mixed(1)
 def batch_norm(
@@ -79,7 +90,7 @@ def batch_norm(
         return Outcome([y, nothing, nothing])
 
     dims = [0, *range(2, x.rank)]
-    mean, variance = moments_over(x, dims)
+    mean, variance = moments_over(x, dims, _first_images(x))
     inverse = _inverse_deviation(variance, eps)
     count = ex.from_index(ix.product(x.shape[dim] for dim in dims), x.dtype)
     unbiased = apply(lambda v: v * (count / (count - 1)), variance)

@@ -161,14 +161,20 @@ norm_of_each = lowering("", foreach="norm", special=_ORDERS)(
 
 
 def moments(
-    x: Value, mean: Callable[[Value], Value], spread: Callable[[Value], Value]
+    x: Value,
+    mean: Callable[[Value], Value],
+    spread: Callable[[Value], Value],
+    sample: Value | None = None,
 ) -> list[Value]:
     """The mean and the biased variance. `mean` averages, and `spread` broadcasts its result.
 
     The mean of squares less the squared mean loses digits, so a second pass takes the deviations.
     It also corrects the first mean, whose rounding would make a flat image vary.
+
+    The first pass may read only a `sample`. The mean of one part in `n` lies within
+    `sqrt(n - 1)` deviations of the whole's, so the variance's error grows `n` times at the worst.
     """
-    rough = mean(x)
+    rough = apply(lambda m: select(op.is_finite(m), m, 0), mean(sample or x))
     center = spread(rough)
     deviations = apply(Expr.__sub__, x, center)
     # Not the same map twice, which would then be stored.
@@ -179,12 +185,11 @@ def moments(
         rest = square - shift * shift
         return select(rest < square * _FLAT, 0, rest)
 
-    corrected = apply(lambda m, s: select(op.is_finite(s), m + s, m), rough, shift)
-    return [corrected, apply(variance, shift, square)]
+    return [apply(Expr.__add__, rough, shift), apply(variance, shift, square)]
 
 
-def moments_over(x: Value, dims: Sequence[int]) -> list[Value]:
-    return moments(x, lambda terms: mean_dims(terms, dims), lambda mean: mean)
+def moments_over(x: Value, dims: Sequence[int], sample: Value | None = None) -> list[Value]:
+    return moments(x, lambda terms: mean_dims(terms, dims), lambda mean: mean, sample)
 
 
 @lowering("var_mean.correction", special={2: (0, 1)})

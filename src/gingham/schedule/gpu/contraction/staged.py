@@ -4,6 +4,7 @@ The axes are sorted into batch, rows, columns and steps, and each kind is walked
 address is any function of them, which makes a convolution an implicit GEMM.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,13 +12,21 @@ from functools import partial
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.index import Axis
-from gingham.graph.kernel import Kernel, axes_in, points, position_at, split_divided_axes
+from gingham.graph.kernel import (
+    Kernel,
+    as_widened,
+    axes_in,
+    points,
+    position_at,
+    split_divided_axes,
+)
 from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import Launch, Reg, Variable, size_label
 from gingham.loops.point import Point
 from gingham.schedule.gpu import grid
 from gingham.schedule.gpu.contraction.depth import part_length
-from gingham.schedule.gpu.contraction.factor import PADDING, Factor, StagedFactor
+from gingham.schedule.gpu.contraction.factor import Factor
+from gingham.schedule.gpu.contraction.staging import PADDING, Share, StepsInnermost, staged
 from gingham.schedule.gpu.narrowing import index_dtype
 from gingham.schedule.gpu.spec import GPU_LANES, GPUSpec, Tile
 from gingham.schedule.partials import split_off_epilogue
@@ -30,10 +39,12 @@ LOCAL_READ_COST = 2
 STAGING_COST = 16
 # The outputs of a usual thread, for deciding how many parts fill a device.
 USUAL_OUTPUTS = 16
+# A part of this many steps outweighs its partial sums, so more are made, to suit the largest tiles.
+LONG_PART = 512
 # Past this many nodes in all, a thread's epilogues are the turns of a loop.
 MOST_UNROLLED_NODES = 256
 # An awkward factor is copied to a good layout first, if this many rows or columns then share it.
-LEAST_SHARING_TO_COPY = 512
+LEAST_SHARING_TO_COPY = 256
 
 
 class StagedProduct:
@@ -53,8 +64,10 @@ class StagedProduct:
         # Neighbouring threads hold neighbouring columns, so the result's contiguous side is those.
         factors.sort(key=lambda f: any(ix.stride_along(written, axis) == 1 for axis in f.side))
         self._rows, self._columns = factors
-        outputs = points(kernel.axes)
-        wanted = gpu.fill * USUAL_OUTPUTS // ix.hint(outputs)
+        outputs, depth = points(kernel.axes), ix.hint(points(self._steps))
+        most = max(tile.thread_rows * tile.thread_columns for tile in gpu.tiles)
+        for_largest = min(round(gpu.fill * most / ix.hint(outputs)), depth // LONG_PART)
+        wanted = max(gpu.fill * USUAL_OUTPUTS // ix.hint(outputs), for_largest)
         self._part = part_length(outputs, points(self._steps), wanted)
         self._parts = ix.ceil_div(points(self._steps), self._part) if self._part else 1
 
@@ -67,7 +80,7 @@ class StagedProduct:
             return []
 
         def fits(tile: Tile) -> bool:
-            local_bytes = (tile.rows + tile.columns + 2 * PADDING) * tile.depth * size + 128
+            local_bytes = (tile.rows + tile.columns + 2 * PADDING) * (tile.depth + PADDING) * size
             # With one turn of the loop, compilers load all of it at once, into registers.
             is_crowded = size > 4 or depth <= tile.depth
             spills = is_crowded and tile.thread_rows * tile.thread_columns > USUAL_OUTPUTS
@@ -103,7 +116,7 @@ class StagedProduct:
         stop = builder.size(points(self._steps))
         if self._part:
             stop = builder.op("min", builder.add(start, self._part), stop)
-        group.store(kernel, group.multiply(self._steps, start, stop))
+        group.store(kernel, group.multiply(self._steps, start, stop, self._gpu))
         sizes = (points(self._batch) * self._rows.extent, points(self._steps), self._columns.extent)
         label = f"contract {size_label(sizes)} {tile}"
         return [*before, builder.finish(label, group.count, 2 * ix.product(sizes)), *after]
@@ -128,6 +141,7 @@ class _Workgroup:
         self._row_runs = tile.thread_rows // self._run
         self._vectors = tile.thread_columns // self._lanes
         row, column = builder.divmod(builder.thread(), tile.columns // tile.thread_columns)
+        self._slots = row, column
         self._first_row = builder.mul(row, self._run)
         self._first_column = builder.mul(column, self._lanes)
 
@@ -139,39 +153,53 @@ class _Workgroup:
         step = self._tile.columns // self._vectors
         return self._builder.add(self._first_column, self._builder.mul(vector, step))
 
-    def multiply(self, steps: Sequence[Axis], start: Reg, stop: Reg) -> list[Variable]:
+    def multiply(
+        self, steps: tuple[Axis, ...], start: Reg, stop: Reg, gpu: GPUSpec
+    ) -> list[Variable]:
         """Emit the loop over steps. Return the totals, by row and then by vector."""
         builder, tile = self._builder, self._tile
-        stage_of = partial(
-            StagedFactor, builder, steps=steps, position=self.position, depth=tile.depth
+        shared = partial(Share, self.position, first_step=start, depth=tile.depth)
+        shares = (
+            shared(
+                self._top, size=tile.rows, own=tile.thread_rows, run=self._run, slot=self._slots[0]
+            ),
+            shared(
+                self._left,
+                size=tile.columns,
+                own=tile.thread_columns,
+                run=self._lanes,
+                slot=self._slots[1],
+            ),
         )
-        left = stage_of(self._rows, first=self._top, size=tile.rows)
-        right = stage_of(self._columns, first=self._left, size=tile.columns)
-        stages = left, right
-        zero = builder.const(0, self._rows.load.dtype, self._lanes)
+        factors = zip((self._rows, self._columns), shares, strict=True)
+        stages = left, right = [
+            staged(builder, factor, steps, share, gpu) for factor, share in factors
+        ]
+        zero = builder.const(0, as_widened(self._rows.load).dtype, self._lanes)
         totals = [builder.variable(zero) for _ in range(tile.thread_rows * self._vectors)]
         for stage in stages:
-            stage.fetch(start)
+            stage.fetch()
         for first in builder.loop(start, stop, tile.depth):
             for stage in stages:
-                stage.share()
+                stage.share(first)
             builder.barrier()
             # The next loads are under way during the arithmetic.
-            following = builder.add(first, tile.depth)
-            with builder.only_if(builder.op("lt", following, stop)):
+            with builder.only_if(builder.op("lt", builder.add(first, tile.depth), stop)):
                 for stage in stages:
-                    stage.fetch(following)
+                    stage.fetch()
             sums = [builder.read(total) for total in totals]
-            for step in range(tile.depth):
-                runs = [left.read(step, self._row(n), self._run) for n in range(self._row_runs)]
-                rows = [builder.extract(run, lane) for run in runs for lane in range(self._run)]
-                columns = [
-                    right.read(step, self._column(n), self._lanes) for n in range(self._vectors)
-                ]
-                pairs = ((row, column) for row in rows for column in columns)
-                sums = [
-                    builder.op("fma", *pair, old) for pair, old in zip(pairs, sums, strict=True)
-                ]
+            # Steps that came in one vector are used at once, which frees its registers.
+            together = GPU_LANES if isinstance(left, StepsInnermost) else 1
+            for early, row, late, vector in itertools.product(
+                range(0, tile.depth, together),
+                range(tile.thread_rows),
+                range(together),
+                range(self._vectors),
+            ):
+                step, slot = early + late, row * self._vectors + vector
+                places = range(vector * self._lanes, (vector + 1) * self._lanes)
+                columns = builder.vector([right.element(step, place) for place in places])
+                sums[slot] = builder.op("fma", left.element(step, row), columns, sums[slot])
             for total, value in zip(totals, sums, strict=True):
                 builder.assign(total, value)
             builder.barrier()

@@ -25,14 +25,14 @@ def several(terms: Iterable[Expr]) -> Expr:
 def with_siblings_joined(kernels: Iterable[Kernel]) -> list[Kernel]:
     result: list[Kernel] = []
     for kernel in kernels:
-        if result and (joined := _joined(result[-1], kernel)):
+        if result and (joined := joined_sibling(result[-1], kernel)):
             result[-1] = joined
         else:
             result.append(kernel)
     return result
 
 
-def _joined(first: Kernel, second: Kernel) -> Kernel | None:
+def joined_sibling(first: Kernel, second: Kernel) -> Kernel | None:
     one, other = first.reduction, second.reduction
     if not (one and other) or one.is_contraction or one.body.op == "several":
         return None

@@ -1,32 +1,37 @@
-"""Scatters to places held in data, with no atomics.
+"""A scatter with few indices, or with enough other axes to fill the device.
 
 Each target has one owner among the threads. All scan the indices, and each applies the elements
 that it owns, in order: the result is PyTorch's on the CPU, bit for bit.
 """
 
 from gingham.graph import index as ix
+from gingham.graph.index import Axis
 from gingham.graph.kernel import Kernel, points
 from gingham.loops.builder import Builder
 from gingham.loops.ir import Launch
 from gingham.loops.point import Point
 from gingham.schedule.gpu import grid
 from gingham.schedule.gpu.narrowing import index_dtype
+from gingham.schedule.gpu.scatter.radix_sort import STEP_COST
 from gingham.schedule.gpu.spec import GPUSpec, power_below
 from gingham.schedule.positions import unflatten
 
 # Keeps a launch short, and its loop within what Mesa's lavapipe runs: 65,535 turns.
 MOST_STEPS = 1 << 15
 STEPS_PER_OWNER = 4
-# A step waits for memory, which takes as long as this many multiply-adds.
-STEP_COST = 64
 
 
-def schedule_scatter(kernel: Kernel, gpu: GPUSpec) -> list[Launch]:
+def free_axes(kernel: Kernel) -> list[Axis]:
+    """The axes on which two points that differ never share a target."""
     ((_, (address,)),) = kernel.writes()
     direct = [atom for monomial, _ in ix.terms_of(address) for atom in monomial]
+    return [axis for axis in kernel.axes if axis in direct]
+
+
+def by_owners(kernel: Kernel, gpu: GPUSpec) -> list[Launch]:
+    ((_, (address,)),) = kernel.writes()
     lookups = [atom for atom in ix.atoms_of(address) if isinstance(atom, ix.Lookup)]
-    # Points that differ on a free axis never share a target.
-    free = [axis for axis in kernel.axes if axis in direct]
+    free = free_axes(kernel)
     serial = [axis for axis in kernel.axes if axis not in free]
     along = free[-1] if free else None
     lanes = 1

@@ -1,0 +1,156 @@
+"""Compiles OpenCL kernels with the GPU vendors' own compilers, and reads what comes out."""
+
+import itertools
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from support import ROOT, run_program, run_python
+
+from gingham.targets.opencl.printer import KERNEL_NAME
+
+HERE = Path(__file__).parent
+TOOLS = ROOT / ".stand-ins/compilers"
+LIBRARIES = TOOLS / "root/usr/lib"
+OPTIONS = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"]
+CLANG = ["clang-15", "-x", "cl", "-cl-std=CL1.2", "-O3", "-S", *OPTIONS]
+# A compiler takes longer to start than to compile a small kernel.
+KERNELS_IN_A_FILE = 24
+
+
+class Compiled(NamedTuple):
+    spilled_bytes: int
+    registers: int = 0
+    # Of all the instructions in the loop that has the most multiply-adds.
+    fma_share: float = 0
+
+
+def _fma_share(loops, pattern):
+    counts = [(sum(bool(re.match(pattern, op)) for op in ops), len(ops)) for ops in loops]
+    fmas, total = max(counts, key=lambda count: (count[0], -count[1]), default=(0, 1))
+    return fmas / total
+
+
+def _amd_loops(assembly):
+    loops, header = defaultdict(list), None
+    for line in assembly.splitlines():
+        # LLVM's comments say which loop each block is in.
+        if block := re.match(r"\S*(BB\d+_\d+):|; %bb", line):
+            inside = re.search(r"Header=(BB\d+_\d+)", line)
+            header = inside[1] if inside else block[1] if "Loop Header" in line else None
+        elif header and (op := re.match(r"\s+([a-z]\S+)", line)):
+            loops[header].append(op[1])
+    return loops.values()
+
+
+def for_amd(file, chip):
+    libraries = next(LIBRARIES.glob("**/ocml.bc")).parent
+    target = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={chip}"]
+    listing = file.with_suffix(".s")
+    run_program(*CLANG, *target, f"--rocm-device-lib-path={libraries}", file, "-o", listing)
+    pattern = r"^k\d+:(.*?); Kernel info:.*?; NumVgprs: (\d+).*?; ScratchSize: (\d+)"
+    return [
+        Compiled(int(spill), int(registers), _fma_share(_amd_loops(code), r"v_(fmac?|ma[cd])_f32"))
+        for code, registers, spill in re.findall(pattern, listing.read_text(), re.S | re.M)
+    ]
+
+
+def _nvidia_loops(assembly):
+    """A loop lasts from a label to a branch back to it."""
+    ops, labels = [], {}
+    for line in assembly.splitlines():
+        if label := re.match(r"(\.L_\w+):", line):
+            labels[label[1]] = len(ops)
+        elif op := re.match(r"\s+/\*\w+\*/\s+(?:@\S+ )?(\w+)(?:.*`\((\S+)\))?", line):
+            ops.append(op[1])
+            if op[1] == "BRA" and op[2] in labels:
+                yield ops[labels[op[2]] :]
+
+
+def for_nvidia(file, chip):
+    target = ["-target", "nvptx64-nvidia-nvcl", "-march=sm_75"]
+    inner = ["-target-feature", "+ptx70", "-mlink-builtin-bitcode"]
+    inner.append(LIBRARIES / "clc/nvptx64--nvidiacl.bc")
+    ptx, binary = file.with_suffix(".ptx"), file.with_suffix(".cubin")
+    run_program(*CLANG, *target, *(w for word in inner for w in ("-Xclang", word)), file, "-o", ptx)
+    ptxas, nvdisasm = (next(TOOLS.glob(f"nvidia/**/bin/{name}")) for name in ("ptxas", "nvdisasm"))
+    report = run_program(ptxas, "-v", f"-arch={chip}", ptx, "-o", binary).stderr
+    listing = run_program(nvdisasm, "-c", binary).stdout
+    code = dict(re.findall(r"^\.text\.k(\d+):(.*?)(?=^//-----|\Z)", listing, re.S | re.M))
+    figures = re.findall(r"for k(\d+)\n.*?(\d+) bytes spill stores.*\n.*Used (\d+) reg", report)
+    return [
+        Compiled(int(spill), int(registers), _fma_share(_nvidia_loops(code[number]), "FFMA"))
+        for number, spill, registers in sorted(figures, key=lambda row: int(row[0]))
+    ]
+
+
+def for_intel(file, chip):
+    folders = (LIBRARIES, *LIBRARIES.glob("*-gnu"), *LIBRARIES.glob("*-gnu/intel-opencl"))
+    where = {"cwd": file.parent, "LD_LIBRARY_PATH": ":".join(map(str, folders))}
+    ocloc, named = TOOLS / "root/usr/bin/ocloc", ["-output", file.stem, "-output_no_suffix"]
+    options = ["-device", chip, "-options", " ".join(OPTIONS)]
+    run_program(ocloc, "compile", "-q", "-file", file, *options, *named, **where)
+    binary = next(
+        path for path in (file.with_suffix(".bin"), file.with_suffix("")) if path.exists()
+    )
+    dump = file.with_suffix(".dump")
+    run_program(ocloc, "disasm", "-file", binary, "-device", chip, "-dump", dump, **where)
+    # The second word of a kernel's token 18 is the size of its scratch memory.
+    kernels = (dump / "PTM.txt").read_text().split("KernelName")[1:]
+    scratch = (re.search(r"Token 18\n.*\n\s*Hex (.*)", kernel) for kernel in kernels)
+    return [
+        Compiled(
+            int.from_bytes(bytes(int(x, 16) for x in found[1].split()[4:8]), "little")
+            if found
+            else 0
+        )
+        for found, kernel in zip(scratch, kernels, strict=True)
+        if re.match(r"\s+k\d", kernel)
+    ]
+
+
+# Each chip's tile shapes, and its compiler.
+CHIPS = {
+    "skl": ("intel", for_intel),
+    "gfx803": ("amd", for_amd),
+    "gfx1030": ("amd", for_amd),
+    "sm_86": ("nvidia", for_nvidia),
+}
+
+
+def compiled(sources, chip, folder):
+    """Map each kernel's source to what the chip's compiler makes of it."""
+    found, waiting = {}, iter(dict.fromkeys(sources))
+    while batch := list(itertools.islice(waiting, KERNELS_IN_A_FILE)):
+        named = (
+            f"#define {KERNEL_NAME} k{n}\n{source}#undef {KERNEL_NAME}\n"
+            for n, source in enumerate(batch)
+        )
+        file = folder / f"{chip}_{len(found)}.cl"
+        file.write_text("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" + "".join(named))
+        found.update(zip(batch, CHIPS[chip][1](file, chip), strict=True))
+    return found
+
+
+def steps_of(workloads, profile, folder, target="opencl"):
+    """For each workload, the launches of its first two steps, as `launches.py` describes them."""
+    variables = {"GINGHAM_GPU": profile, "GINGHAM_CACHE_DIR": str(folder / "cache")}
+    return json.loads(run_python(HERE / "launches.py", target, *workloads, **variables).stdout)
+
+
+def products_of(step, chip, folder):
+    """The step's matmuls and convolutions, each with what the chip's compiler makes of it."""
+    products = [launch for launch in step if launch["label"].startswith("contract")]
+    results = compiled((launch["source"] for launch in products), chip, folder)
+    return [(launch, results[launch["source"]]) for launch in products]
+
+
+def fma_share_of_most(products, most=0.9):
+    """The share of multiply-adds reached by the products that make up `most` of the work."""
+    ranked = sorted(((result.fma_share, x["flops"]) for x, result in products), reverse=True)
+    totals = list(itertools.accumulate(flops for _, flops in ranked))
+    return next(
+        share for (share, _), n in zip(ranked, totals, strict=True) if n >= most * totals[-1]
+    )
