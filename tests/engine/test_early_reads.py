@@ -145,8 +145,8 @@ def in_another_thread(loop):
 
 
 def fall_back(loop):
-    loop.read(torch.fft.rfft(loop.inputs).real)
-    loop.read(torch.fft.rfft(loop.scores.detach()).real)
+    loop.read(torch.linalg.svdvals(loop.inputs))
+    loop.read(torch.linalg.svdvals(loop.scores.detach()))
 
 
 SURPRISES = {
@@ -287,6 +287,7 @@ def test_the_checker_replays_the_whole_step(device, resumed):
     assert engine.checker.finding().agrees and len(resumed) == 2
 
 
+@pytest.mark.target("llvm")
 def test_a_plan_with_a_pause_is_read_back_from_disk(device, restart, resumed, monkeypatch):
     monkeypatch.setattr(plan_maker, "LEAST_STORED_OPS", 1)
     Loop(small_model(), device).steps(2)

@@ -232,7 +232,7 @@ def test_what_crashes_a_bare_python_device_works_or_raises():
         assert x.grad.tolist() == [0, 2, 4, 6, 8, 10]
 
         assert copy.deepcopy(x).tolist() == pickle.loads(pickle.dumps(x)).tolist() == x.tolist()
-        assert torch.fft.irfft(torch.fft.rfft(x)).round().tolist() == x.tolist()
+        assert torch.linalg.svdvals(x.diag()).flip(0).tolist() == x.tolist()
 
         storage = torch.UntypedStorage(8, device="gingham").fill_(3)
         storage[1] = 4

@@ -6,16 +6,7 @@ from gingham.survey.opinfo import DIFFERS, FALLS_BACK, RAISES
 
 # (outcome, entries, reason)
 _REASONS = [
-    (
-        FALLS_BACK,
-        r"nn\.functional\.ctc_loss",
-        "A recurrence over every time step, whose number changes with each batch",
-    ),
-    (
-        FALLS_BACK,
-        r"fft\.\w+|stft|polar|complex|cdouble|cfloat|chalf",
-        "Complex numbers, which kernels do not have",
-    ),
+    (FALLS_BACK, r"chalf", "Complex halves, which the CPU hardly has either"),
     (
         FALLS_BACK,
         r"linalg\.(cholesky\w*|cond|det|eig\w*|householder_product|inv\w*|ldl_\w+|lstsq.*|lu\w*"
@@ -23,11 +14,6 @@ _REASONS = [
         r"|cholesky\w*|geqrf|logdet|lu\w*|matrix_exp|norm\.nuc|ormqr|pinverse|qr"
         r"|svd|\w+_lowrank|triangular_solve",
         "Factorisations, which pivot or iterate, and which LAPACK does well",
-    ),
-    (
-        FALLS_BACK,
-        r"special\.\w*(polynomial_\w+|bessel_[jyk]\d|airy_ai|zeta)|igammac?",
-        "Special functions that models seldom use, most with a loop whose length is in the data",
     ),
     (
         FALLS_BACK,
@@ -50,8 +36,18 @@ _REASONS = [
 ]
 
 
-def reason_for(name, outcome):
-    found = (
-        text for kind, names, text in _REASONS if kind == outcome and re.fullmatch(names, name)
-    )
+_COMPLEX_REASONS = [
+    (
+        FALLS_BACK,
+        r"a(sin|cos|tan)h?|(masked\.)?(cum)?prod|(linalg\.)?cross|linalg\.vander|eye|float_power|sinc"
+        r"|logaddexp|logcumsumexp|logspace.*|renorm|(var|std)_mean.*|nn\.functional\.silu\.complex",
+        "In complex64 only: seldom used on complex numbers",
+    ),
+    (DIFFERS, "cov", "In complex64 only: a gradient cancels to rounding noise on both sides"),
+]
+
+
+def reason_for(name, outcome, is_complex=False):
+    reasons = _REASONS + _COMPLEX_REASONS * is_complex
+    found = (text for kind, names, text in reasons if kind == outcome and re.fullmatch(names, name))
     return next(found, None)

@@ -18,13 +18,13 @@ from gingham.survey.opinfo import COMPILED, DIFFERS, FALLS_BACK, RAISES, WRONG, 
 PAGE = """\
 # Operators
 
-`make operators` writes this page. It runs the {count} float32 entries of OpInfo, the database that
+`make operators` writes this page. It runs the entries of OpInfo, the database that
 PyTorch {version} tests its own operators with, beside the CPU. An entry *matches* if results and
 gradients agree to 1e-4 of their scale in every sample tried: its first, and a seeded choice of the
 rest. Random results are compared by shape and type, and their distributions in other tests.
 
-| Device | Samples an entry, at most | Matches | With no fallback | Differs | Raises | Wrong |
-|---|---|---|---|---|---|---|
+| Device | Type | Entries | Most samples | Matches | With no fallback | Differs | Raises | Wrong |
+|---|---|---|---|---|---|---|---|---|
 {totals}
 
 ## Entries that are not compiled
@@ -37,12 +37,12 @@ All others are, forward and backward. One that *falls back* matches, but runs on
 """
 
 
-def _judge_on(device_id, most_samples, name):
+def _judge_on(device_id, dtype, most_samples, name):
     torch.set_num_threads(1)
-    return judge(name, gingham.device(device_id), most_samples)
+    return judge(name, gingham.device(device_id), most_samples, dtype=dtype)
 
 
-def _totals(device_id, most_samples, verdicts):
+def _totals(device_id, type_name, most_samples, verdicts):
     counts = Counter(verdict.outcome for verdict in verdicts.values())
     shares = [
         f"{n} ({n / len(verdicts):.1%})"
@@ -50,6 +50,8 @@ def _totals(device_id, most_samples, verdicts):
     ]
     cells = [
         f"`{device_id}`",
+        type_name,
+        len(verdicts),
         most_samples,
         *shares,
         *(counts[kind] for kind in (DIFFERS, RAISES, WRONG)),
@@ -62,37 +64,42 @@ def main():
     parser.add_argument(
         "runs",
         nargs="*",
-        metavar="DEVICE=SAMPLES",
-        default=["llvm:0=100", "opencl:0=5", "webgpu:0=10"],
+        metavar="DEVICE,TYPE,SAMPLES",
+        default=[
+            *("llvm:0,float32,100", "opencl:0,float32,5", "webgpu:0,float32,10"),
+            *("llvm:0,complex64,10", "opencl:0,complex64,2", "webgpu:0,complex64,2"),
+        ],
     )
     totals, groups = [], defaultdict(set)
-    names, context = sorted(entries()), multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("spawn")
     os.environ.update(GINGHAM_TUNING="0", GINGHAM_TIER="compiled")
     for run in parser.parse_args().runs:
-        device_id, _, samples = run.partition("=")
-        most_samples = int(samples or 10)
+        device_id, type_name, samples = run.split(",")
+        dtype, most_samples = getattr(torch, type_name), int(samples)
+        names = sorted(entries(dtype))
         # A process has one device. If an entry crashes it, the run ends.
         with ProcessPoolExecutor(min(os.cpu_count(), 8), context) as pool:
             verdicts = dict(
                 zip(
-                    names, pool.map(partial(_judge_on, device_id, most_samples), names), strict=True
+                    names,
+                    pool.map(partial(_judge_on, device_id, dtype, most_samples), names),
+                    strict=True,
                 )
             )
-        totals.append(_totals(device_id, most_samples, verdicts))
+        totals.append(_totals(device_id, type_name, most_samples, verdicts))
         print(totals[-1], flush=True)
         for name, (outcome, detail) in verdicts.items():
             if outcome != COMPILED:
-                groups[outcome, reason_for(name, outcome) or ""].add(name)
-                if not reason_for(name, outcome):
+                reason = reason_for(name, outcome, dtype.is_complex)
+                groups[outcome, reason or ""].add(name)
+                if not reason:
                     print(f"{device_id}: {name} {outcome}, with no reason: {detail}", flush=True)
     rows = [
         f"| {outcome.capitalize()} | {reason or 'Unexplained'} | `{'`, `'.join(sorted(group))}` |"
         for (outcome, reason), group in sorted(groups.items())
     ]
     version = torch.__version__.partition("+")[0]
-    page = PAGE.format(
-        count=len(names), version=version, totals="\n".join(totals), reasons="\n".join(rows)
-    )
+    page = PAGE.format(version=version, totals="\n".join(totals), reasons="\n".join(rows))
     (ROOT / "docs" / "operators.md").write_text(page, encoding="utf-8")
     sys.exit(not all(reason for _, reason in groups))
 

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from opinfo.reasons import reason_for
 from support import running_engine
 
@@ -30,6 +31,22 @@ def test_entries_match_the_cpu_or_have_a_reason(device, request, is_strided, par
         if verdict.outcome not in allowed and not reason_for(name, verdict.outcome):
             unexplained[name] = verdict
     assert not unexplained
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_complex_entries_match_the_cpu_or_have_a_reason(device, request, part):
+    names = sorted(entries(torch.complex64))
+    random.Random(2).shuffle(names)
+    allowed = [COMPILED] + [FALLS_BACK] * (not running_engine().driver.limits.has_float64)
+    verdicts = {
+        name: judge(name, device, 2, dtype=torch.complex64)
+        for name in names[part : request.config.getoption("--entries") // 2 or None : PARTS]
+    }
+    assert not {
+        name: verdict
+        for name, verdict in verdicts.items()
+        if verdict.outcome not in allowed and not reason_for(name, verdict.outcome, is_complex=True)
+    }
 
 
 @pytest.mark.compiled

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from compilers import CHIPS, fma_share_of_most, products_of, steps_of
+from stand_ins.compilers import CHIPS, fma_share_of_most, products_of, steps_of
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("workloads", nargs="+", help="such as bert, or bert:float16 for autocast")

@@ -25,6 +25,8 @@ def dry_run(driver_class, device_id, workloads, after_step=lambda name: None):
         if half:
             autocast = torch.autocast("gingham", getattr(torch, half))
             trainer.model.forward = autocast(trainer.model.forward)
+            # As autocast would for the loss.
+            trainer.model.register_forward_hook(lambda model, inputs, scores: scores.float())
         # The second finds an optimizer with a state.
         for _ in range(2):
             trainer.step()

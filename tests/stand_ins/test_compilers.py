@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from compilers import CHIPS, HERE, compiled, fma_share_of_most, products_of, steps_of
+from stand_ins.compilers import CHIPS, HERE, compiled, fma_share_of_most, products_of, steps_of
 from support import run_program
 
 from gingham.targets.opencl.printer import KERNEL_NAME
@@ -62,3 +62,9 @@ def test_every_shader_compiles_with_dxc_and_only_once(workloads, tmp_path):
     print(f"DXC: {first}")
     assert 1 < first["compiled"] <= first["pipelines"] == second["pipelines"]
     assert {"shader-int64", "subgroup"} <= set(first["features"]) and not second["compiled"]
+
+
+@pytest.mark.parametrize("workload", ["bert", "resnet18"])
+def test_no_half_is_stored_by_an_atomic(workload, tmp_path):
+    (steps,) = steps_of([f"{workload}:float16"], "amd", tmp_path, "webgpu").values()
+    assert not [x["label"] for x in steps[-1] if re.search(r"patch_\w+\(.*65535u <<", x["source"])]

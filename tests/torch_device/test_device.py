@@ -68,9 +68,9 @@ def test_an_op_with_no_lowering_is_right_counted_and_reported_once(device, capsy
         lambda x: torch.linalg.qr(x + 1),
         lambda x: torch.linalg.lstsq(x.t(), x.t()[:, :2] + 1, driver="gels").solution,
         lambda x: (x > 0).unique(dim=1),
-        lambda x: (before := x * 2, x.abs_().t().igamma_(before.t().abs()), before + x),
-        lambda x: torch.special.bessel_j0(x, out=x.new_empty(0)),
-        lambda x: torch.view_as_real(torch.complex(x, x).conj() * 1j),
+        lambda x: (before := x * 2, x.abs_().t().polygamma_(9), before + x),
+        lambda x: torch.linalg.cholesky(x @ x.t() + x.new_ones(4).diag(), out=x.new_empty(0)),
+        lambda x: torch.view_as_real(torch.complex(x, x).conj().acos() * 1j),
     ],
 )
 @pytest.mark.compiled
@@ -81,7 +81,7 @@ def test_fallbacks_mix_with_recorded_ops(device, function):
 def test_a_fallback_works_in_the_devices_own_memory(device):
     x = torch.ones(100).to(device)
     memory = state_of(x).allocation
-    assert_same(x.igamma_(x), torch.ones(100).igamma(torch.ones(100)))
+    assert_same(x.polygamma_(9), torch.ones(100).polygamma(9))
     assert state_of(x).allocation is memory
 
 

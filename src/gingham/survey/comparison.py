@@ -20,6 +20,8 @@ def assert_same(found: Any, wanted: Any, noise: float = 0) -> None:
         if ours.layout is not theirs.layout:
             raise AssertionError(f"the layout is {ours.layout}, not {theirs.layout}")
         ours, theirs = ours.detach().cpu().to_dense(), theirs.detach().to_dense()
+        if theirs.is_complex() and ours.dtype is theirs.dtype:
+            ours, theirs = (torch.view_as_real(x.resolve_conj()) for x in (ours, theirs))
         slack = 0.0
         if theirs.is_floating_point() and theirs.numel():
             scale = theirs.nan_to_num(0, 0, 0).abs().max().item()
@@ -31,6 +33,7 @@ def moved(value: Any, device: torch.device | str) -> Any:
     """A copy with the same strides and offset, in a storage of the same size."""
     if not isinstance(value, torch.Tensor):
         return value
+    value = value.resolve_conj().resolve_neg()
     source: Any = value.untyped_storage()
     storage = source.clone().to(device=torch.device(device))
     tensor = torch.empty(0, dtype=value.dtype, device=device)

@@ -1,4 +1,4 @@
-"""Runs the float32 entries of PyTorch's own OpInfo database on the device, beside the CPU."""
+"""Runs the entries of PyTorch's own OpInfo database on the device, beside the CPU."""
 
 import functools
 import random
@@ -29,24 +29,28 @@ class Verdict(NamedTuple):
 
 
 @functools.cache
-def entries() -> dict[str, Any]:
+def _database() -> dict[str, Any]:
     # The import would forbid any later change to `torch.backends`.
     with mock.patch("torch.backends.disable_global_flags"):
         from torch.testing._internal.common_methods_invocations import op_db
 
-    return {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
+    return {op.full_name: op for op in op_db}
+
+
+def entries(dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+    return {name: op for name, op in _database().items() if dtype in op.supported_dtypes("cpu")}
 
 
 def samples_of(
     name: str, most: int, dtype: torch.dtype = torch.float32, is_strided: bool = False
 ) -> list[Any]:
     """The first sample, and a seeded choice of the others."""
-    op = entries()[name]
+    op = _database()[name]
     if dtype not in op.supported_dtypes("cpu"):
         return []
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     first, *others = op.sample_inputs(
-        "cpu", dtype, requires_grad=has_gradient and dtype.is_floating_point
+        "cpu", dtype, requires_grad=has_gradient and (dtype.is_floating_point or dtype.is_complex)
     )
     chosen = [first, *random.Random(name).sample(others, min(most - 1, len(others)))]
     return [sample.noncontiguous() for sample in chosen] if is_strided else chosen
@@ -63,7 +67,8 @@ def _arguments(name: str, sample: Any, device: Device, in_float64: bool) -> tupl
         if value.layout is not torch.strided:
             return value.to(device)
         copy = moved(value.detach(), device)
-        copy = copy.double() if in_float64 and copy.is_floating_point() else copy
+        if in_float64 and (copy.is_floating_point() or copy.is_complex()):
+            copy = copy.to(torch.promote_types(copy.dtype, torch.float64))
         return copy.requires_grad_(value.requires_grad)
 
     given = (sample.input, *sample.args), sample.kwargs
@@ -75,7 +80,7 @@ def _arguments(name: str, sample: Any, device: Device, in_float64: bool) -> tupl
 
 
 def _run(name: str, sample: Any, device: Device, seed: int, in_float64: bool = False) -> list[Any]:
-    op, (args, kwargs) = entries()[name], _arguments(name, sample, device, in_float64)
+    op, (args, kwargs) = _database()[name], _arguments(name, sample, device, in_float64)
     leaves = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.requires_grad]
     torch.manual_seed(seed)
     # Entries seed themselves, which would hide that their results are random.
@@ -84,7 +89,11 @@ def _run(name: str, sample: Any, device: Device, seed: int, in_float64: bool = F
     tracked = tree_leaves(sample.output_process_fn_grad(results)) if leaves else []
     tracked = [x for x in tracked if torch.is_tensor(x) and x.requires_grad]
     generator = torch.Generator().manual_seed(1)
-    upstream = [torch.randn(x.shape, generator=generator).to(x.device, x.dtype) for x in tracked]
+    kinds = [torch.complex64 if x.is_complex() else torch.float32 for x in tracked]
+    upstream = [
+        torch.randn(x.shape, generator=generator, dtype=kind).to(x.device, x.dtype)
+        for x, kind in zip(tracked, kinds, strict=True)
+    ]
     gradients = torch.autograd.grad(tracked, leaves, upstream, allow_unused=True) if tracked else ()
     return tree_leaves((results, gradients))
 

@@ -1,5 +1,6 @@
 """Runs an op that has no lowering on PyTorch's CPU kernel, over the device's memory or a copy."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor
 from gingham.engine import torch_internals
 from gingham.engine.engine import Engine, as_storage
 from gingham.engine.storage import DEVICE_NAME, is_ours, set_view, state_of
+from gingham.lowering.registry import UnsupportedError
 from gingham.runtime.costs import fallbacks_of
 from gingham.runtime.counters import Detail
 from gingham.torch_device.backend import (
@@ -21,6 +23,7 @@ from gingham.torch_device.backend import (
     require_index_zero,
 )
 from gingham.torch_device.coarse_ops.table import reference_of
+from gingham.torch_device.decompositions import decomposed, has_decomposition
 from gingham.torch_device.generators import as_default, stream_for_fallback
 
 # Ops that take some tensors from the CPU on every device: indices, lengths and lists of numbers.
@@ -56,6 +59,12 @@ def fall_back(
     for tensor in tensors:
         if not is_ours(tensor) and tensor.dim() and not takes_host_indices(op):
             raise mixed_devices(op, tensor.device)
+    is_decomposable = has_decomposition(op, args, kwargs)
+    # The first tier of a device with the host's memory is PyTorch's CPU kernel anyway.
+    is_first_tier = is_decomposable and engine.tiering.at_once
+    if is_decomposable and not is_first_tier:
+        with contextlib.suppress(UnsupportedError):
+            return decomposed(op, args, kwargs)
     ours = [tensor for tensor in tensors if is_ours(tensor)]
     written = list(filter(is_ours, tensors_in(written_arguments(schema, args, kwargs))))
     with engine.lock:
@@ -73,7 +82,8 @@ def fall_back(
         call.write_back(written)
         call.follow_resizes()
         result = map_nested(call.to_device, result)
-        note_fallback(engine, str(op), time.perf_counter() - start, cause)
+        if not is_first_tier:
+            note_fallback(engine, str(op), time.perf_counter() - start, cause)
     return result
 
 

@@ -1,10 +1,12 @@
 """Maps: a thread for each vector, with neighbouring threads on neighbouring addresses."""
 
+from dataclasses import replace
+
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.index import Axis
-from gingham.graph.kernel import Kernel, points
-from gingham.graph.passes.costs import strided_count
+from gingham.graph.kernel import Kernel, dense_address, points, position_at
+from gingham.graph.passes.costs import distance, strided_count
 from gingham.loops.builder import Builder
 from gingham.loops.ir import Launch
 from gingham.loops.point import Point
@@ -20,8 +22,10 @@ SHORT_BODY_NODES = 96
 
 
 def schedule_pointwise(kernel: Kernel, gpu: GPUSpec) -> Launch:
+    if in_pairs := _in_whole_words(kernel, gpu):
+        return _linear(in_pairs, gpu, lanes=2)
     if len(kernel.axes) < 2:
-        return _linear(kernel, gpu)
+        return _linear(kernel, gpu, _lanes(kernel, gpu) if kernel.axes else 1)
     *outer, inner = kernel.axes
     lanes = _lanes(kernel, gpu)
     if gpu.is_cpu:
@@ -54,10 +58,21 @@ def schedule_pointwise(kernel: Kernel, gpu: GPUSpec) -> Launch:
     return builder.finish("map", ix.ceil_div(count, threads), flops=0)
 
 
-def _linear(kernel: Kernel, gpu: GPUSpec) -> Launch:
+def _in_whole_words(kernel: Kernel, gpu: GPUSpec) -> Kernel | None:
+    """The map along the halves that it writes, where writing one alone would take two atomics."""
+    halves = [address for buffer, (address,) in kernel.writes() if buffer.dtype.size == 2]
+    if gpu.writes_lanes or not (halves and kernel.axes) or _lanes(kernel, gpu) > 1:
+        return None
+    axes = sorted(kernel.axes, key=lambda axis: -(distance(halves[0], axis) or 0))
+    if set(halves) != {dense_address(axes)} or points(axes) % 2 != 0:
+        return None
+    element = Axis("element", points(axes))
+    return replace(kernel.with_axes(position_at(element.index, axes)), axes=(element,))
+
+
+def _linear(kernel: Kernel, gpu: GPUSpec, lanes: int) -> Launch:
     """Schedule a map of one axis. Its length is an argument, so all updates share one kernel."""
     axis = kernel.axes[0] if kernel.axes else Axis("point", 1)
-    lanes = _lanes(kernel, gpu) if kernel.axes else 1
     threads = grid.group_size(gpu.fill * grid.CPU_THREADS, gpu) if kernel.axes else 1
     builder = Builder(index_dtype(kernel), threads)
     at, stop = builder.mul(grid.global_thread(builder), lanes), builder.size_parameter(axis.extent)

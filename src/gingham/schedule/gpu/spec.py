@@ -81,7 +81,7 @@ class GPUSpec:
     limits: Limits
     # True if the target has `group_sum`, which adds within subgroups first.
     has_subgroups: bool = False
-    # True if a thread may write one lane of what others read from local memory as a vector.
+    # True if a thread may write one lane of a vector, or half of a word, that others share.
     writes_lanes: bool = True
     # Which of `from_float16` and `to_float16` the target has as instructions.
     conversions: tuple[str, ...] = ()

@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 from gingham.engine.torch_internals import is_tracing
+from gingham.lowering.ops.nn.alignments import alignment_steps
 from gingham.lowering.ops.nn.attention import attention_backward, plain_attention, with_dropout
 from gingham.lowering.ops.nn.cells import CELLS
 from gingham.lowering.ops.nn.normalization import frozen_batch_norm
 from gingham.lowering.ops.nn.quantized import quantized_linear
 from gingham.lowering.ops.nn.recurrent import recurrence, recurrence_backward
+from gingham.lowering.ops.tensor.fourier import fourier
 from gingham.lowering.ops.tensor.matmul import linear, linear_backward
 from gingham.torch_device.coarse_ops import (
     attention,
@@ -18,6 +20,7 @@ from gingham.torch_device.coarse_ops import (
     quick_attention,
     quick_recurrent,
     recurrent,
+    signals,
 )
 from gingham.torch_device.coarse_ops.row import CoarseOp
 
@@ -115,6 +118,19 @@ COARSE_OPS = (
         "gingham::quantized_linear(Tensor x, Tensor codes, Tensor scales) -> Tensor",
         quantized_linear,
         quantized.reference,
+    ),
+    # `decompositions/` calls these two, below autograd.
+    CoarseOp(
+        "gingham::fourier(Tensor real, Tensor? imaginary, int length, bool is_inverse) "
+        "-> (Tensor, Tensor)",
+        fourier,
+        signals.fourier,
+    ),
+    CoarseOp(
+        "gingham::alignment_steps(Tensor previous, Tensor emissions, Tensor enters, "
+        "Tensor may_skip, int steps) -> Tensor",
+        alignment_steps,
+        signals.alignment_steps,
     ),
 )
 # With the backward ops, and each op once.

@@ -1,14 +1,11 @@
-"""The error, gamma and Bessel functions that probability distributions and audio filters use.
+"""The error and gamma functions that probability distributions use.
 
 The functions of plain floats are references, to which `fitted` fits a series.
 """
 
 import functools
 import math
-from collections.abc import Callable
 from statistics import NormalDist
-
-import numpy as np
 
 from gingham.graph import expr as ex
 from gingham.graph.expr import Expr, select
@@ -23,16 +20,13 @@ from gingham.lowering.ops.pointwise.elementary import sin_pi
 from gingham.lowering.registry import lowering, require
 from gingham.lowering.strides import like_first
 
-Reference = Callable[[float], float]
-
 _ROOT_HALF = math.sqrt(0.5)
-# B2, B4, ...: the asymptotic series below are exact in float64 from `_FAR` on.
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
-_FAR = 10
+# B2, B4, ...: the asymptotic series below are exact in float64 from `FAR` on.
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+FAR = 10
 _HIGHEST_POLYGAMMA = 8
 # The normal quantile is fitted in two pieces, which meet this far from the median.
 _CENTRAL = 0.425
-_BESSEL_KNEE = 8
 
 
 def _scaled_erfc_reference(u: float) -> float:
@@ -88,19 +82,19 @@ def _normal_quantile(offset: Expr, tail: Expr) -> Expr:
     return select(abs(offset) <= _CENTRAL, near, far)
 
 
-def _lgamma_over_roots(x: float) -> float:
+def lgamma_over_roots(x: float) -> float:
     return math.lgamma(x) / ((x - 1) * (x - 2))
 
 
-def _lgamma(x: Expr) -> Expr:
+def log_gamma(x: Expr) -> Expr:
     size = abs(x)
     shifted = select(size < 1, size + 1, size)
     roots = select(size < 1, size * (size - 1), (size - 1) * (size - 2))
-    near = roots * fitted(_lgamma_over_roots, shifted, 1, _FAR + 0.5)
-    series = [b / ((2 * n + 2) * (2 * n + 1)) for n, b in enumerate(_BERNOULLI)]
+    near = roots * fitted(lgamma_over_roots, shifted, 1, FAR + 0.5)
+    series = [b / ((2 * n + 2) * (2 * n + 1)) for n, b in enumerate(BERNOULLI)]
     rest = polynomial(1 / (size * size), series) / size + 0.5 * math.log(2 * math.pi / math.e)
     far = (size - 0.5) * (op.log(size) - 1) + rest
-    positive = select(size < _FAR, select(size < 1, near - op.log(size), near), far)
+    positive = select(size < FAR, select(size < 1, near - op.log(size), near), far)
     reflected = -op.log(abs(sin_pi(x)) * (1 / math.pi)) - op.log(size) - positive
     is_pole = (x <= 0) & op.floor(x).eq(x)
     return select(is_pole, math.inf, select(x < 0, reflected, positive))
@@ -112,14 +106,14 @@ def _inverse_power(x: Expr, exponent: int) -> Expr:
 
 def _zeta(s: int, x: Expr) -> Expr:
     """The sum of (x + k)^-s over k >= 0, for x > 0, by Euler and Maclaurin. For s = 1: -digamma."""
-    far = x + _FAR
+    far = x + FAR
     series = [
         b * math.perm(s + 2 * n, 2 * n + 1) / math.factorial(2 * n + 2)
-        for n, b in enumerate(_BERNOULLI)
+        for n, b in enumerate(BERNOULLI)
     ]
     total = _inverse_power(far, s) * (0.5 + polynomial(1 / (far * far), series) / far)
     total += -op.log(far) if s == 1 else _inverse_power(far, s - 1) * (1 / (s - 1))
-    return sum((_inverse_power(x + k if k else x, s) for k in reversed(range(_FAR))), total)
+    return sum((_inverse_power(x + k if k else x, s) for k in reversed(range(FAR))), total)
 
 
 def _digamma(x: Expr) -> Expr:
@@ -144,39 +138,8 @@ def polygamma(order: int, x: Value) -> Value:
     return pointwise("", types="to_float")(functools.partial(_polygamma, order))(x)
 
 
-def _scaled_bessel_reference(order: int, x: float) -> float:
-    """exp(-x) I(x), as its integral over a half turn."""
-    angles = (np.arange(4096) + 0.5) * (math.pi / 4096)
-    weights = np.exp(-2 * x * np.sin(angles / 2) ** 2)
-    return float(np.mean(weights * (x * np.sin(angles) ** 2) ** order))
-
-
-@functools.cache
-def _bessel_references(order: int) -> tuple[Reference, Reference]:
-    def near(x: float) -> float:
-        return _scaled_bessel_reference(order, x) * (1 / x + 1 if order else 1) * math.sqrt(1 + x)
-
-    def far(inverse: float) -> float:
-        return _scaled_bessel_reference(order, 1 / inverse) / math.sqrt(inverse)
-
-    return near, far
-
-
-def _scaled_bessel(order: int, x: Expr) -> Expr:
-    size, (near, far) = abs(x), _bessel_references(order)
-    small = fitted(near, size, 0, _BESSEL_KNEE) / sqrt(1 + size)
-    small = small * size / (1 + size) if order else small
-    large = fitted(far, 1 / size, 0, 1 / _BESSEL_KNEE) / sqrt(size)
-    result = select(size < _BESSEL_KNEE, small, large)
-    return with_sign_of(x, result) if order else result
-
-
 erf, erfc, erfcx = unary("erf", op.erf), unary("erfc", _erfc), unary("special_erfcx", _erfcx)
 log_ndtr = unary("special_log_ndtr", _log_ndtr)
 ndtri = unary("special_ndtri", lambda p: _normal_quantile(p - 0.5, ex.minimum(p, 1 - p)))
 erfinv = unary("erfinv", lambda x: _normal_quantile(x * 0.5, (1 - abs(x)) * 0.5) * _ROOT_HALF)
-lgamma, digamma = unary("lgamma", _lgamma), unary("digamma", _digamma)
-i0e = unary("special_i0e", functools.partial(_scaled_bessel, 0))
-i1e = unary("special_i1e", functools.partial(_scaled_bessel, 1))
-i0 = unary("i0 special_modified_bessel_i0", lambda x: _scaled_bessel(0, x) * op.exp(abs(x)))
-i1 = unary("special_i1 special_modified_bessel_i1", lambda x: _scaled_bessel(1, x) * op.exp(abs(x)))
+lgamma, digamma = unary("lgamma", log_gamma), unary("digamma", _digamma)
