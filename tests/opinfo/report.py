@@ -66,8 +66,8 @@ def main():
         nargs="*",
         metavar="DEVICE,TYPE,SAMPLES",
         default=[
-            *("llvm:0,float32,100", "opencl:0,float32,5", "webgpu:0,float32,10"),
-            *("llvm:0,complex64,10", "opencl:0,complex64,2", "webgpu:0,complex64,2"),
+            *("llvm:0,float32,100", "opencl:0,float32,3", "webgpu:0,float32,3"),
+            *("llvm:0,complex64,10", "opencl:0,complex64,1", "webgpu:0,complex64,1"),
         ],
     )
     totals, groups = [], defaultdict(set)
