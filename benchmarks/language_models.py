@@ -16,9 +16,19 @@ from safetensors.torch import save_file
 
 import gingham
 from gingham.llm import footprint
+from gingham.llm.conversation import load_tokenizer
 from gingham.llm.decoding import decoder_for
+from gingham.llm.finding import find_model
 from gingham.settings import compile_everything
 
+_SMALL = {
+    "num_hidden_layers": 12,
+    "hidden_size": 1024,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "vocab_size": 32000,
+}
 SHAPES = {
     # Llama 3.2 1B's.
     "1b": transformers.LlamaConfig(
@@ -41,6 +51,11 @@ SHAPES = {
         pad_token_id=0,
         eos_token_id=2,
     ),
+    # A mixture of experts, and a dense model of its active size.
+    "mixture": transformers.Qwen3MoeConfig(
+        **_SMALL, num_experts=32, num_experts_per_tok=4, moe_intermediate_size=768
+    ),
+    "active": transformers.Qwen3Config(**_SMALL, intermediate_size=4 * 768),
 }
 SHARD_BYTES = 2 << 30
 MIB = 1 << 20
@@ -77,10 +92,12 @@ def process_peak():
 
 def decode(options):
     """Feeds a prompt and generates, and sets the memory beside `fit`'s estimate."""
-    need = footprint.of_name(options.model).need(options.bits, options.context)
     start = time.perf_counter()
     model = gingham.load_model(options.model, options.bits, options.device)
-    print(f"loaded in {time.perf_counter() - start:.1f} s; weights {need.weights / MIB:.0f} MiB")
+    seconds, size = time.perf_counter() - start, footprint.of_name(options.model)
+    need = size.need(options.bits, options.context)
+    print(f"{8 * need.weights / size.parameters:.2f} bits a weight")
+    print(f"loaded in {seconds:.1f} s; weights {need.weights / MIB:.0f} MiB")
     print(f"process peak beyond the weights {(process_peak() - need.weights) / MIB:.0f} MiB")
     decoder, tokens, waits = decoder_for(model, options.context), [*range(options.prompt)], []
     for _ in range(options.tokens):
@@ -88,7 +105,11 @@ def decode(options):
         tokens.append(int(decoder.logits_after(tokens).numpy().argmax()))
         waits.append(time.perf_counter() - start)
     step = statistics.median(waits[1:])
-    print(f"prompt {waits[0]:.1f} s, slowest token {max(waits[1:]):.1f} s")
+    print(f"first prompt {waits[0]:.1f} s, slowest token {max(waits[1:]):.1f} s")
+    for first in (1, 2, 3):
+        start = time.perf_counter()
+        decoder.logits_after([*range(first, first + options.prompt)])
+        print(f"another prompt at {options.prompt / (time.perf_counter() - start):.0f} tokens/s")
     print(f"{1 / step:.1f} tokens/s, reading weights at {need.read / step / 1e9:.1f} GB/s")
     peak = torch.gingham.max_memory_allocated()
     print(f"device peak {peak / MIB:.0f} MiB; fit said {need.total / MIB:.0f} MiB")
@@ -112,14 +133,16 @@ def stock(options):
 
 @torch.no_grad()
 def perplexity(options):
-    """Over windows of 512 tokens of a text file."""
+    """Over windows of 512 tokens of a text file. Like llama.cpp, it scores their second halves."""
     text = Path(options.text).read_text(encoding="utf-8")
-    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(options.model).encode(text))
-    windows = tokens[: len(tokens) // 512 * 512].view(-1, 1, 512)
-    for bits in (32, 8, 4):
-        model = gingham.load_model(options.model, bits, "cpu" if bits == 32 else options.device)
-        losses = [model(ids, labels=ids).loss.item() for ids in windows.to(model.device)]
-        print(f"{bits} bits: {math.exp(statistics.mean(losses)):.3f} over {windows.numel()} tokens")
+    tokenizer = load_tokenizer(find_model(options.model), trust_remote_code=False)
+    windows = torch.tensor(tokenizer.encode(text)[: options.windows * 512]).view(-1, 1, 512)
+    model, losses = gingham.load_model(options.model, options.bits, options.device), []
+    for ids in windows.to(model.device):
+        logits = model(ids, logits_to_keep=256).logits[0, :-1]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[0, 257:]).item())
+    size = sum(x.nbytes for x in model.state_dict().values())
+    print(f"{math.exp(statistics.mean(losses)):.3f}, with {size / MIB:.1f} MiB of weights")
 
 
 def main():
@@ -135,6 +158,7 @@ def main():
         own.add_argument("model")
         if command is perplexity:
             own.add_argument("text")
+            own.add_argument("--windows", type=int, default=32)
         own.add_argument("--device", default="llvm:0")
         for name, default in (("bits", 4), ("context", 2048), ("prompt", 32), ("tokens", 64)):
             own.add_argument(f"--{name}", type=int, default=default)

@@ -25,6 +25,8 @@ _FAMILIES = {
     "glm": _GATED,
     "mistral": _GATED | {"sliding_window": 16},
     "mixtral": _GATED | {"num_local_experts": 2, "num_experts_per_tok": 1},
+    "qwen3_moe": _GATED | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+    "gpt_oss": _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "phi3": _ATTENTION | {"intermediate_size": 80},
     "gpt2": _ATTENTION,
     "mamba": {"state_size": 4},

@@ -80,10 +80,10 @@ def load_model(
     *,
     trust_remote_code: bool = False,
 ) -> Any:
-    """A causal language model of transformers, from a Hugging Face name or a folder.
+    """A causal language model of transformers, from a Hugging Face name, a folder or GGUF.
 
-    At 4 or 8 bits it is quantised as it is read; 16 and 32 are plain floats. With no `device`, it
-    goes to the fastest on which it fits.
+    At 4 or 8 bits it is quantised as it is read, unless it was already; 16 and 32 are plain floats.
+    With no `device`, it goes to the fastest on which it fits.
     """
     from gingham.llm.models import Placed
 

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. The cache is disposable: any failure here costs only time."""
+"""Files by key, such as compiled kernels. The cache is disposable: a failure costs only time."""
 
 import contextlib
 import hashlib
@@ -12,8 +12,10 @@ _WRITABLE_BY_OTHERS = 0o022
 
 
 class DiskCache:
-    def __init__(self, root: Path | None, max_bytes: int = MAX_BYTES) -> None:
-        self._directory = root and _private_directory(root / "kernels")
+    def __init__(
+        self, root: Path | None, max_bytes: int = MAX_BYTES, kind: str = "kernels"
+    ) -> None:
+        self._directory = root and _private_directory(root / kind)
         self._max_bytes = max_bytes
         # A process trims at its first write, and again after every eighth of the limit.
         self._bytes_until_trim = 0
@@ -22,11 +24,11 @@ class DiskCache:
         if self._directory is None:
             return None
         try:
-            stored = (self._directory / key).read_bytes()
+            with (self._directory / key).open("rb", buffering=0) as file:
+                checksum, binary = file.read(_CHECKSUM_BYTES), file.read()
         except OSError:
             return None
-        binary = stored[_CHECKSUM_BYTES:]
-        return binary if stored[:_CHECKSUM_BYTES] == _checksum(key, binary) else None
+        return binary if checksum == _checksum(key, binary) else None
 
     def write(self, key: str, binary: bytes) -> None:
         if self._directory is None:
@@ -34,7 +36,7 @@ class DiskCache:
         with contextlib.suppress(OSError):
             # Renaming a whole file into place lets processes share the cache with no lock.
             with tempfile.NamedTemporaryFile(dir=self._directory, delete=False) as file:
-                file.write(_checksum(key, binary) + binary)
+                file.writelines([_checksum(key, binary), binary])
             Path(file.name).replace(self._directory / key)
         self._bytes_until_trim -= len(binary)
         if self._bytes_until_trim < 0:
@@ -52,7 +54,9 @@ class DiskCache:
 
 
 def _checksum(key: str, binary: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + binary).digest()
+    digest = hashlib.sha256(key.encode())
+    digest.update(binary)
+    return digest.digest()
 
 
 def _private_directory(path: Path) -> Path | None:

@@ -19,7 +19,7 @@ def test_loading_gives_what_quantising_the_whole_model_does(device, tmp_path, fa
     wanted = gingham.quantize(stock).state_dict()
     torch.testing.assert_close(loaded.state_dict(), wanted, rtol=0, atol=0, check_device=False)
     assert loaded.device == device and not loaded.training
-    stored = sum(x.nbytes for x in wanted.values())
+    stored = sum(x.nbytes for name, x in wanted.items() if not name.endswith(".sizes"))
     assert footprint.of_name(str(tmp_path)).need(4, 1).weights == stored
 
 

@@ -8,6 +8,8 @@ from support import assert_same
 from torch import nn
 
 import gingham
+from gingham.llm import footprint
+from gingham.llm.widths import HEAD, Form, Matrix, forms_of
 
 
 class Tagger(nn.Module):
@@ -46,7 +48,7 @@ def test_a_model_computes_with_its_rounded_weights_on_any_device(device, bits):
 
 def test_the_weights_are_integers_of_the_promised_size(device):
     layer = gingham.quantize(nn.Linear(256, 128, bias=False).to(device))
-    stored = layer.state_dict().values()
+    stored = layer.packed.codes, layer.packed.scales
     assert sum(x.nbytes for x in stored) == 256 * 128 * 4.5 / 8
     assert all(not x.is_floating_point() and x.device == device for x in stored)
     assert (layer.weight.shape, layer.weight.device) == ((128, 256), device)
@@ -84,7 +86,7 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing():
         gingham.quantize(layer, 8)
     with pytest.raises(RuntimeError, match="takes 64 floats"):
         layer(torch.ones(2, 60))
-    for change in (lambda w: w.data.add_(1), nn.init.zeros_, lambda w: w.__setitem__(0, 1)):
+    for change in (lambda w: w.data.mul_(2), nn.init.zeros_, lambda w: w.__setitem__(0, 1)):
         with pytest.raises(gingham.GinghamError, match="cannot be changed"):
             change(layer.weight)
 
@@ -107,5 +109,37 @@ def test_lora_adapters_get_the_gradients_of_stock_pytorch(device):
         )
     assert gradients[0].any() and not gingham.stats().fallbacks
     assert_same(*gradients[::-1])
-    with pytest.raises(gingham.GinghamError, match="merge its adapters"):
-        model.merge_and_unload()
+
+
+@pytest.mark.parametrize("is_safe", [False, True])
+@pytest.mark.parametrize(("family", "layer"), [("llama", "q_proj"), ("gpt2", "c_attn")])
+@torch.no_grad()
+def test_a_merged_adapter_keeps_a_change_smaller_than_a_4_bit_step(device, family, layer, is_safe):
+    import peft
+
+    base = gingham.quantize(tiny(family)).to(device)
+    config = peft.LoraConfig(
+        r=4,
+        lora_alpha=0.2,
+        target_modules=[layer],
+        init_lora_weights=False,
+        fan_in_fan_out=family == "gpt2",
+    )
+    target = next(module for name, module in base.named_modules() if name.endswith(layer))
+    before, model = target.weight.cpu(), peft.get_peft_model(base, config)
+    change = (
+        next(x for x in model.modules() if hasattr(x, "lora_A")).get_delta_weight("default").cpu()
+    )
+    merged = model.merge_and_unload(safe_merge=is_safe)
+    assert change.abs().mean() < before.abs().max() / 32
+    assert (target.weight.cpu() - before - change).norm() < 0.3 * change.norm()
+    gingham.quantize(tiny(family)).load_state_dict(merged.state_dict())
+
+
+def test_the_spare_bytes_go_to_the_sensitive_weights():
+    matrices = footprint.of_name("1B").matrices
+    forms = forms_of(matrices, 4)
+    allowed = sum(m.nbytes(Form(8 if m.role in (HEAD, "v_proj") else 4)) for m in matrices)
+    assert 0.99 * allowed < sum(map(Matrix.nbytes, matrices, forms)) <= allowed
+    bits = {m.role: form.bits for m, form in zip(matrices, forms, strict=True)}
+    assert min(bits["v_proj"], bits[HEAD]) > bits["gate_proj"] == 4

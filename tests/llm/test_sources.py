@@ -3,16 +3,18 @@
 import contextlib
 import hashlib
 import http.server
+import json
 import sys
 import threading
 from types import SimpleNamespace
 
 import pytest
+from gguf_models import small_llama, write_gguf
 from huggingface_hub import constants
 from language_models import save, tiny
 
 import gingham
-from gingham.llm import placement
+from gingham.llm import footprint, placement
 
 COMMIT = "c" * 40
 
@@ -29,6 +31,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, parts = self.server, self.path.split("/")
+        if self.path.partition("?")[0] == "/api/models/our/tiny":
+            files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
+            body = json.dumps({"id": "our/tiny", "sha": COMMIT, "siblings": files}).encode()
+            self.answer(200, Content_Length=len(body))
+            return self.wfile.write(body)
         if parts[2] != "tiny":
             return self.answer(
                 401, X_Error_Code="GatedRepo" if parts[2] == "gated" else "RepoNotFound"
@@ -69,6 +76,7 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in changes.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -147,3 +155,34 @@ def test_what_cannot_fit_is_refused_before_its_weights_are_fetched(hub, monkeypa
     with pytest.raises(gingham.GinghamError, match=r"does not fit on cpu; .*--device \S+ --bits 8"):
         load()
     assert not hub.starts
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    hub.folder = tmp_path / "ggufs"
+    hub.folder.mkdir()
+    for name, kind in (("Q4_K_M", "Q4_0"), ("Q8_0", "Q8_0")):
+        write_gguf(hub.folder / f"tiny-{name}.gguf", small_llama(), kind)
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("our/tiny", 4),
+        (" our/tiny: q8_0", 8),
+        ("https://huggingface.co/our/tiny/blob/main/tiny-Q8_0.gguf", 8),
+    ],
+)
+def test_a_gguf_file_is_found_by_its_quantisation(device, gguf_hub, name, words):
+    assert gingham.load_model(name, 4, device).lm_head.packed.codes.shape[2] == words
+
+
+def test_fit_reads_only_a_gguf_files_header_and_a_second_start_needs_no_hub(gguf_hub, tmp_path):
+    assert footprint.of_name("our/tiny:Q8_0").is_quantized
+    assert not [*(tmp_path / "cache").glob("**/*.gguf")]
+    with pytest.raises(gingham.GinghamError, match=r"no GGUF file for Q2_K.*tiny-Q8_0\.gguf"):
+        load("our/tiny:Q2_K")
+    wanted = load("our/tiny:Q8_0").lm_head.weight
+    gguf_hub.folder = tmp_path / "gone"
+    assert load("our/tiny:Q8_0").lm_head.weight.equal(wanted)

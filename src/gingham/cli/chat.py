@@ -13,6 +13,7 @@ import typer
 
 from gingham.cli.common import ContextOption, DeviceOption
 from gingham.errors import GinghamError, tell
+from gingham.llm.sources import import_extra
 from gingham.settings import compile_everything
 from gingham.startup import import_torch
 
@@ -21,12 +22,18 @@ if TYPE_CHECKING:
 
 
 def chat(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
+    model: Annotated[
+        str,
+        typer.Argument(help="A Hugging Face name, perhaps with :Q4_K_M; a folder; or a GGUF file."),
+    ],
     bits: Annotated[
         int | None, typer.Option(metavar="N", help="32, 16, 8 or 4. Default: the most that fit.")
     ] = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Answer this, and stop.")
+    ] = None,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Instructions that come before every turn.")
     ] = None,
     device: DeviceOption = None,
     context: ContextOption = None,
@@ -51,17 +58,19 @@ def chat(
     from gingham.llm import conversation
 
     tokenizer = conversation.load_tokenizer(placed.source, trust_remote_code)
-    if prompt:
-        tokens = conversation.prompt_tokens(tokenizer, [{"role": "user", "content": prompt}])
-        conversation.require_room(tokens, placed.context)
-    tell(f"{placed.source.name} at {placed.bits} bits on {placed.device.id} ({placed.device.name})")
+    if prompt or system:
+        turns = [*conversation.system_turns(system), {"role": "user", "content": prompt or "?"}]
+        conversation.require_room(conversation.prompt_tokens(tokenizer, turns), placed.context)
+    if not prompt and sys.stdin.isatty():
+        import_extra("prompt_toolkit")
+    tell(f"{placed.source.name} {placed.width} on {placed.device.id} ({placed.device.name})")
     if not tokenizer.chat_template:
         tell("this model has no chat template, so it continues your text")
     # Every token repeats one step, so compiling it always pays.
     compile_everything()
     try:
         loaded = placed.load()
-        talk = conversation.Conversation(loaded, tokenizer, placed.context, temperature)
+        talk = conversation.Conversation(loaded, tokenizer, placed.context, temperature, system)
         _converse(talk, prompt, max_tokens, loaded.device)
     except import_torch().OutOfMemoryError as error:
         raise GinghamError(
@@ -72,7 +81,7 @@ def chat(
 
 def _converse(talk: Conversation, prompt: str | None, max_tokens: int | None, device: Any) -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    for message in [prompt] if prompt else _messages():
+    for message in [prompt] if prompt else _messages(talk):
         try:
             pace = talk.reply(message, max_tokens, lambda text: print(text, end="", flush=True))
         except GinghamError as error:
@@ -86,14 +95,13 @@ def _converse(talk: Conversation, prompt: str | None, max_tokens: int | None, de
             raise typer.Exit(130)
 
 
-def _messages() -> Iterator[str]:
-    """The user's messages, one for each line that is typed or piped."""
-    if is_typed := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401
-        tell("Ctrl-C ends a reply; /exit ends the chat")
+def _messages(talk: Conversation) -> Iterator[str]:
+    """The user's messages, as they are typed, or one for each line that is piped."""
+    if sys.stdin.isatty():
+        yield from import_extra("gingham.llm.prompt").typed_messages(talk)
+        return
     with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while (line := input("> " if is_typed else "").strip()).lower() not in ("/exit", "/quit"):
+        while (line := input().strip()).lower() not in ("/exit", "/quit"):
             if line:
                 yield line
 

@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 
 def fit(
-    model: Annotated[
-        str, typer.Argument(help="A Hugging Face name, a folder, or a size such as 6B.")
-    ],
+    model: Annotated[str, typer.Argument(help="A model as `chat` takes it, or a size such as 6B.")],
     context: ContextOption = None,
     memory: Annotated[
         str | None,

@@ -80,7 +80,7 @@ class Reduction:
     @property
     def is_quantized(self) -> bool:
         """True if the second factor decodes quantized weights."""
-        return self.is_contraction and self.body.args[1].op == "mul"
+        return self.is_contraction and self.body.args[1].op in ("mul", "add")
 
     @property
     def is_narrow(self) -> bool:

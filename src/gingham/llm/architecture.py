@@ -16,11 +16,6 @@ def skeleton(source: ModelSource, trust_remote_code: bool = False) -> Any:
     torch, transformers = import_torch(), import_extra("transformers")
     stated = read_json(source.folder / CONFIG)
     kind = stated.get("model_type")
-    if "quantization_config" in stated:
-        raise GinghamError(
-            f"{source.name} is quantised already, in another library's form; name the model that "
-            "it was made from"
-        )
     has_own_code = "AutoConfig" in stated.get("auto_map", {})
     if str(kind) not in transformers.CONFIG_MAPPING and not (has_own_code and trust_remote_code):
         raise UnknownArchitectureError(
@@ -32,8 +27,10 @@ def skeleton(source: ModelSource, trust_remote_code: bool = False) -> Any:
         )
     trust = {"trust_remote_code": trust_remote_code}
     try:
-        where = (source.name, source.revision) if trust_remote_code else (source.folder, {})
+        where = (source.origin, source.revision) if trust_remote_code else (source.folder, {})
         config = transformers.AutoConfig.from_pretrained(where[0], **where[1], **trust)
+        # gingham reads the codes itself, and transformers would look for another library.
+        vars(config).pop("quantization_config", None)
         if not trust_remote_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{kind} is not a causal language model")
         with torch.device("meta"):

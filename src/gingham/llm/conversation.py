@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor, TextStreamer
 
@@ -25,7 +26,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def load_tokenizer(source: ModelSource, trust_remote_code: bool) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            source.name, trust_remote_code=trust_remote_code, **source.revision
+            source.origin, trust_remote_code=trust_remote_code, **source.revision
         )
         if not tokenizer.encode("hello", add_special_tokens=False):
             raise ValueError("it has no vocabulary")
@@ -37,10 +38,22 @@ def load_tokenizer(source: ModelSource, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def system_turns(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system and system.strip() else []
+
+
 def prompt_tokens(tokenizer: Any, turns: list[dict[str, str]]) -> list[int]:
     if not tokenizer.chat_template:
         return list(tokenizer.encode("".join(turn["content"] for turn in turns)))
-    return list(tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False))
+    try:
+        return list(
+            tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+        )
+    except TemplateError as error:
+        advice = "leave out --system" if turns[0]["role"] == "system" else "try another model"
+        raise GinghamError(
+            f"this model's chat template refuses the conversation ({error}); {advice}"
+        ) from error
 
 
 def require_room(tokens: list[int], context: int) -> None:
@@ -74,14 +87,31 @@ class _Stream(TextStreamer):
 class Conversation:
     """A chat with one model. A `temperature` of None is the model's own, and 0 is greedy."""
 
-    def __init__(self, model: Any, tokenizer: Any, context: int, temperature: float | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        context: int,
+        temperature: float | None,
+        system: str | None = None,
+    ) -> None:
         self._tokenizer, self._context = tokenizer, context
+        self._system = system_turns(system)
         self._decoder = decoder_for(model, context)
         self._turns: list[dict[str, str]] = []
+        self._said: list[dict[str, str]] = []
         settings = self._settings = model.generation_config
         own = (settings.temperature or 1.0) if settings.do_sample else 0.0
         self._temperature = own if temperature is None else temperature
         self._ends = turn_ends(tokenizer, settings.eos_token_id)
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """All that was said since it was last cleared, forgotten turns included."""
+        return [*self._system, *self._said]
+
+    def clear(self) -> None:
+        self._turns, self._said = [], []
 
     def reply(self, message: str, most_tokens: int | None, show: Callable[[str], None]) -> Pace:
         """Answer a message, and show the text as it comes. Ctrl-C ends the reply, and keeps it."""
@@ -109,6 +139,7 @@ class Conversation:
         stream.end()
         text = before_end(self._text(tokens[pace.prompt_tokens :]), end, is_final=True)
         self._turns = [*turns, {"role": "assistant", "content": text}]
+        self._said += self._turns[-2:]
         return pace
 
     def _text(self, tokens: list[int]) -> str:
@@ -117,7 +148,10 @@ class Conversation:
     def _with_message(self, message: str) -> tuple[list[dict[str, str]], list[int]]:
         turns = [*self._turns, {"role": "user", "content": message}]
         longest = self._context - self._context // REPLY_SHARE
-        while len(tokens := prompt_tokens(self._tokenizer, turns)) > longest and len(turns) > 1:
+        while (
+            len(tokens := prompt_tokens(self._tokenizer, self._system + turns)) > longest
+            and len(turns) > 1
+        ):
             turns = turns[2:]
         require_room(tokens, self._context)
         if len(turns) <= len(self._turns):

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from gingham.errors import GinghamError
 from gingham.llm.architecture import UnknownArchitectureError, skeleton
+from gingham.llm.finding import find_model
 from gingham.llm.sources import CONFIG, ModelSource, read_json
-from gingham.llm.widths import QUANTIZED_BITS, float_bytes, quantized_bytes, width_of
+from gingham.llm.widths import HEAD, QUANTIZED_BITS, TABLE, Form, Matrix, float_bytes, forms_of
 
 # A prompt is fed this many tokens at a time.
 CHUNK = 32
 USUAL_CONTEXT = 2048
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([mbt])", re.IGNORECASE)
 _UNITS = {"m": 1e6, "b": 1e9, "t": 1e12}
-
-
-class Matrix(NamedTuple):
-    outputs: int
-    inputs: int
-    is_sensitive: bool = False
-    # An embedding table is read only where a token points.
-    is_multiplied: bool = True
 
 
 @dataclass(frozen=True)
@@ -77,12 +71,21 @@ class Dimensions:
 
     def usual_matrices(self) -> list[Matrix]:
         """A plain transformer's matrices. An inner width other than four times means a gate."""
-        width, keys = self.width, Matrix(self.key_width, self.width)
-        raising = [Matrix(self.inner, width)] * (1 if self.inner == 4 * width else 2)
-        attention = [Matrix(width, width)] * 2 + [keys, keys._replace(is_sensitive=True)]
-        layer = [*attention, *raising, Matrix(width, self.inner)]
-        table = Matrix(self.vocabulary, width, is_multiplied=False)
-        return [table, *layer * self.layers, Matrix(self.vocabulary, width, is_sensitive=True)]
+        width, inner, keys = self.width, self.inner, self.key_width
+        outputs = {
+            "q_proj": width,
+            "k_proj": keys,
+            "v_proj": keys,
+            "o_proj": width,
+            "up_proj": inner,
+        }
+        outputs |= {} if inner == 4 * width else {"gate_proj": inner}
+        layer = [
+            *(Matrix(n, width, role) for role, n in outputs.items()),
+            Matrix(width, inner, "down_proj"),
+        ]
+        table, head = (Matrix(self.vocabulary, width, role) for role in (TABLE, HEAD))
+        return [table, *layer * self.layers, head]
 
 
 @dataclass(frozen=True)
@@ -90,15 +93,21 @@ class Footprint:
     name: str
     dimensions: Dimensions
     matrices: list[Matrix]
-    # Norms, biases, experts: all that is never quantized, and how much of it a token reads.
+    # Norms, biases and all else that is never quantized.
     others: int = 0
-    others_read: int = 0
+    # How many of a layer's experts a token is sent to.
+    chosen_experts: int = 1
     # Whether the layers are those of a usual model, and not known to be this one's.
     is_guessed: bool = False
 
     @property
     def parameters(self) -> int:
-        return self.others + sum(m.outputs * m.inputs for m in self.matrices)
+        return self.others + sum(m.experts * m.outputs * m.inputs for m in self.matrices)
+
+    @property
+    def is_quantized(self) -> bool:
+        """True if its checkpoint is, so that more bits would gain nothing."""
+        return any(matrix.stored for matrix in self.matrices)
 
     def context(self, asked: int | None) -> int:
         longest = self.dimensions.longest_context
@@ -108,12 +117,15 @@ class Footprint:
 
     def need(self, bits: int, context: int) -> Need:
         size, shape = float_bytes(bits), self.dimensions
-
-        def stored(matrix: Matrix) -> int:
-            if bits not in QUANTIZED_BITS:
-                return matrix.outputs * matrix.inputs * size
-            return quantized_bytes(*matrix[:2], width_of(matrix.is_sensitive, bits))
-
+        stored = [m.experts * m.outputs * m.inputs * size for m in self.matrices]
+        if bits in QUANTIZED_BITS:
+            stored = list(map(Matrix.nbytes, self.matrices, forms_of(self.matrices, bits)))
+        # An embedding table is read only where a token points.
+        read = (
+            nbytes * min(self.chosen_experts, m.experts) // m.experts
+            for m, nbytes in zip(self.matrices, stored, strict=True)
+            if m.role != TABLE
+        )
         # One layer's at a time, in float32: the scores twice, the inner layer, and the logits.
         floats = CHUNK * (2 * shape.heads * context + 3 * shape.inner + 4 * shape.width)
         floats += 2 * shape.vocabulary
@@ -121,34 +133,38 @@ class Footprint:
             # For a prompt, a layer's weights are widened whole.
             floats += shape.inner * shape.width + 2 * context * shape.key_width
         return Need(
-            weights=sum(map(stored, self.matrices)) + self.others * size,
+            weights=sum(stored) + self.others * size,
             cache=2 * shape.layers * shape.key_width * context * size,
             activations=4 * floats,
-            read=sum(stored(m) for m in self.matrices if m.is_multiplied) + self.others_read * size,
+            read=sum(read) + self.others * size,
         )
 
 
-def of_model(name: str, model: Any) -> Footprint:
-    from torch import nn
+def _stored_forms(source: ModelSource, model: Any) -> Callable[[str, str], Form | None]:
+    """Gives a weight's form by its name and role, as far as that is known without a download."""
+    from gingham.llm.checkpoints import grouped, tensors_of
 
+    method = grouped.method_of(source)
+    if source.gguf or (not source.is_remote and any(source.folder.glob("*.safetensors"))):
+        # `load` reports a damaged checkpoint, and `fit` can do without it.
+        with contextlib.suppress(GinghamError):
+            forms = {name: one.kept_form for name, one in tensors_of(source, model).items()}
+            # Some checkpoints have older names for their experts.
+            by_role = {name.rpartition(".")[2]: form for name, form in forms.items()}
+            return lambda name, role: forms.get(name, by_role.get(role))
+    form = method and Form(method.bits, not method.is_symmetric)
+    return lambda name, role: None if role in (HEAD, TABLE) else form
+
+
+def of_model(source: ModelSource, model: Any) -> Footprint:
     from gingham.llm.quantizing import candidates
 
     config, found = model.config.get_text_config(decoder=True).to_dict(), candidates(model)
-    matrices = [
-        Matrix(
-            *one.shape, one.is_sensitive, not all(isinstance(x, nn.Embedding) for x in one.layers)
-        )
-        for one in found
-    ]
-    quantized = {one.weight for one in found}
-    rest = {key: p for key, p in model.named_parameters() if p not in quantized}
+    form_of = _stored_forms(source, model)
+    matrices = [one.matrix._replace(stored=form_of(one.name, one.role)) for one in found]
+    others = sum(p.numel() for p in {*model.parameters()} - {one.weight for one in found})
     chosen = config.get("num_experts_per_tok") or 1
-    read = (
-        p.numel() // len(p) * chosen if "experts" in key and p.dim() == 3 else p.numel()
-        for key, p in rest.items()
-    )
-    others = sum(p.numel() for p in rest.values())
-    return Footprint(name, Dimensions.of(config), matrices, others, sum(read))
+    return Footprint(source.name, Dimensions.of(config), matrices, others, chosen)
 
 
 def _of_size(name: str, parameters: float) -> Footprint:
@@ -168,9 +184,9 @@ def of_name(typed: str) -> Footprint:
     """The footprint of a size such as 6B, a folder or a repository. Its own code is never run."""
     if size := _SIZE.fullmatch(typed.strip()):
         return _of_size(typed.strip(), float(size[1]) * _UNITS[size[2].lower()])
-    source = ModelSource.find(typed)
+    source = find_model(typed)
     try:
-        return of_model(source.name, skeleton(source))
+        return of_model(source, skeleton(source))
     except UnknownArchitectureError:
         shape = Dimensions.of(read_json(source.folder / CONFIG))
         if not (shape.layers and shape.width and shape.heads and shape.vocabulary):

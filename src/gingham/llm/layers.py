@@ -1,11 +1,11 @@
 """Layers whose weight is quantized. Each keeps its class's own `forward`, and is still an instance
 of it, so that libraries such as peft know it. Its `weight` is a stand-in for the codes.
 
-Saved models hold the names `PackedMatrix`, `_new_layer` and `packed`, so those cannot change.
+Saved models find `PackedMatrix` and `_new_layer` here, and hold the name `packed`.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gingham.errors import GinghamError
-from gingham.graph.quantized import PANEL
-from gingham.torch_device.coarse_ops import quantized
+from gingham.llm.matrix import PackedMatrix, state_of
+from gingham.torch_device.coarse_ops import low_bit
 
 _DESCRIPTIONS = frozenset(
     """
@@ -23,58 +23,10 @@ _DESCRIPTIONS = frozenset(
     """.split()  # noqa: SIM905
 )
 _WRITES = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
-
-
-class PackedMatrix(nn.Module):
-    """The codes and scales of a quantized weight."""
-
-    codes: Tensor
-    scales: Tensor
-    # One number that follows `Module.to`, and so tells the type that the weights stand for.
-    blank: Tensor
-
-    def __init__(self, outputs: int, inputs: int, bits: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.outputs, self.inputs, self.bits = outputs, inputs, bits
-        for name, room in zip(
-            ("codes", "scales"), quantized.empty(outputs, inputs, bits), strict=True
-        ):
-            self.register_buffer(name, room)
-        blank = torch.tensor(torch.nan, dtype=dtype, device="cpu")
-        self.register_buffer("blank", blank, persistent=False)
-
-    def fill(self, pieces: Iterable[Tensor]) -> None:
-        """Quantize the weight from pieces on the CPU. Each but the last is whole panels of rows."""
-        first = 0
-        for piece in pieces:
-            codes, scales = quantized.quantize(piece, self.bits)
-            self.codes[first : first + len(codes)] = codes
-            self.scales[first : first + len(codes)] = scales
-            first += len(codes)
-
-    def extra_repr(self) -> str:
-        return f"{self.outputs}x{self.inputs}, bits={self.bits}"
-
-    def floats(self) -> Tensor:
-        whole = quantized.dequantize(self.codes, self.scales)
-        return whole[: self.outputs, : self.inputs].to(self.blank.dtype).contiguous()
-
-    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if x.shape[-1:] != (self.inputs,) or not x.is_floating_point():
-            raise RuntimeError(
-                f"this layer takes {self.inputs} floats in the last dimension, "
-                f"and was given {x.dtype} of shape {tuple(x.shape)}"
-            )
-        product = quantized.linear(x, self.codes, self.scales)[..., : self.outputs].contiguous()
-        return product if bias is None else product + bias.to(product.dtype)
-
-    def look_up(self, ids: Tensor) -> Tensor:
-        flat = ids.reshape(-1)
-        # Only for its error: a negative index would wrap below, and a large one find padding.
-        self.blank.expand(self.outputs).index_select(0, flat)
-        panel, lane = flat // PANEL, flat % PANEL
-        rows = quantized.decode(self.codes[panel, :, :, lane], self.scales[panel, :, lane])
-        return rows[:, : self.inputs].to(self.blank.dtype).reshape(*ids.shape, self.inputs)
+# How an adapter is merged, and taken out again.
+_SIGNS = {"__iadd__": 1, "add_": 1, "__isub__": -1, "sub_": -1}
+# Rounding to 4 bits again would give back most of the old codes, and so lose a small change.
+CHANGED_BITS = 8
 
 
 class LowBitWeight(Tensor):
@@ -90,6 +42,17 @@ class LowBitWeight(Tensor):
         weight.matrix, weight.is_transposed = matrix, is_transposed
         return weight
 
+    def become(self, values: Tensor) -> "LowBitWeight":
+        if isinstance(values, LowBitWeight) and values.matrix is self.matrix:
+            return self
+        if values.shape != self.shape or not values.isfinite().all():
+            raise GinghamError(
+                f"a quantised weight's values must be finite, and of shape {tuple(self.shape)}"
+            )
+        rows = values.detach().cpu().T if self.is_transposed else values.detach().cpu()
+        self.matrix.adopt(state_of([low_bit.rounded(rows, CHANGED_BITS)], len(rows)))
+        return self
+
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -98,13 +61,20 @@ class LowBitWeight(Tensor):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _DESCRIPTIONS:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        if name in _SIGNS and isinstance(args[0], cls):
+            return args[0].become(
+                torch.add(args[0].float(), args[1], alpha=_SIGNS[name] * kwargs.get("alpha", 1))
+            )
+        if name == "__set__" and func.__self__.__name__ == "data" and isinstance(args[0], cls):
+            args[0].become(args[1])
+            return None
         is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         if isinstance(
             args[0] if args and is_write else kwargs.get("tensor", kwargs.get("out")), cls
         ):
             raise GinghamError(
-                "a quantised weight cannot be changed; change the model, or merge its adapters, "
-                "before it is quantised"
+                "a quantised weight cannot be changed, other than by adding to it or setting its "
+                "`data`; change the model before it is quantised"
             )
         if (found := _from_codes(name, *args, **kwargs)) is not None:
             return found

@@ -5,60 +5,34 @@ no size for each matrix, and each is then filled wherever it has landed.
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+import hashlib
+import shutil
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from safetensors import torch as safetensors
+from torch import nn
 from transformers import GenerationConfig
 from transformers.utils import logging
 
+from gingham.disk_cache import DiskCache
 from gingham.errors import GinghamError
-from gingham.llm.quantizing import candidates, forget_ties
+from gingham.llm.checkpoints import tensors_of
+from gingham.llm.checkpoints.stored import Stored
+from gingham.llm.matrix import State
+from gingham.llm.quantizing import Candidate, candidates, forget_ties
 from gingham.llm.sources import ModelSource, read_json
-from gingham.llm.widths import QUANTIZED_BITS
+from gingham.llm.widths import QUANTIZED_BITS, Form, forms_of
+from gingham.settings import read_settings
+from gingham.waiting import waiting_for
 
-_FLOATS = ("F32", "F16", "BF16", "F64")
-
-
-class _ShardTensor:
-    """A tensor in a shard."""
-
-    def __init__(self, path: Path, name: str, shape: Sequence[int], kind: str) -> None:
-        self._path, self._name, self.shape = path, name, tuple(shape)
-        self.is_matrix = len(shape) == 2 and kind in _FLOATS
-
-    def read(self, rows: slice | None = None) -> Tensor:
-        # Opened anew each time, since the pages of an open file count as the process's memory.
-        with _opened(self._path) as shard:
-            found: Tensor = (
-                shard.get_slice(self._name)[rows] if rows else shard.get_tensor(self._name)
-            )
-            return found.clone()
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as shard:
-            yield shard
-    except (SafetensorError, OSError) as error:
-        raise GinghamError(
-            f"{path.name} is cut off or damaged ({error}); delete {path.resolve()}, and fetch it "
-            "again"
-        ) from error
-
-
-def _contents(shards: Sequence[Path]) -> dict[str, _ShardTensor]:
-    found = {}
-    for path in shards:
-        with _opened(path) as shard:
-            for name in shard.keys():  # noqa: SIM118
-                part = shard.get_slice(name)
-                found[name] = _ShardTensor(path, name, part.get_shape(), part.get_dtype())
-    return found
+# Packed matrices are kept on disk up to this size, and only while the disk has this much free.
+MOST_CACHED_BYTES = 24 << 30
+LEAST_FREE_BYTES = 4 << 30
+# Part of each key. It changes with the way that weights are rounded or packed.
+_PACKING_VERSION = 1
 
 
 @contextlib.contextmanager
@@ -78,7 +52,7 @@ def _quiet() -> Iterator[None]:
 def _assemble(
     source: ModelSource,
     skeleton: Any,
-    stored: dict[str, _ShardTensor],
+    stored: dict[str, Stored],
     deferred: Collection[str],
     dtype: torch.dtype,
 ) -> tuple[Any, dict[nn.Parameter, str]]:
@@ -86,7 +60,7 @@ def _assemble(
     state = {
         name: torch.full((), torch.nan, dtype=dtype).expand(one.shape)
         if name in deferred
-        else one.read()
+        else one.whole()
         for name, one in stored.items()
     }
     names = {(state[name].data_ptr(), state[name].shape): name for name in deferred}
@@ -108,28 +82,67 @@ def _assemble(
     return model, {parameter: name for parameter, name in marks.items() if name}
 
 
+def _packed(one: Candidate, form: Form, stored: Stored, cache: Path | None) -> State:
+    """A weight's buffers: as gingham saved them, from the cache, or made now."""
+    if state := stored.state():
+        return state
+    disk = DiskCache(cache, MOST_CACHED_BYTES, "weights")
+    key = hashlib.sha256(
+        f"{_PACKING_VERSION} {stored.identity()} {form} {one.is_transposed}".encode()
+    ).hexdigest()
+    if found := disk.read(key):
+        return safetensors.load(found)
+    if stored.form and not one.is_transposed:
+        state = one.state_from(stored.blocks) | (
+            {} if stored.order is None else {"order": stored.order}
+        )
+    else:
+        state = one.rounded(form.bits, stored.rows)
+    if cache and cache.exists() and shutil.disk_usage(cache).free > LEAST_FREE_BYTES:
+        disk.write(key, safetensors.save(state))
+    return state
+
+
+def _quantize(
+    model: Any, waiting: dict[nn.Parameter, Stored], bits: int, device: torch.device
+) -> None:
+    found, cache = candidates(model), read_settings().cache_dir
+    matrices = [
+        x.matrix._replace(stored=waiting[x.weight].kept_form if x.weight in waiting else None)
+        for x in found
+    ]
+    pairs = zip(found, forms_of(matrices, bits), strict=True)
+    # The largest first, since each is on the host too until it is whole.
+    for one, form in sorted(pairs, key=lambda pair: -pair[0].weight.numel()):
+        if stored := waiting.pop(one.weight, None):
+            one.give(_packed(one, form, stored, cache), device)
+        else:
+            one.give(one.rounded(form.bits, one.weight.detach().flatten(0, -2).__getitem__), device)
+    forget_ties(model)
+
+
 def load(source: ModelSource, skeleton: Any, bits: int, device: torch.device) -> Any:
-    stored, dtype = _contents(source.shards()), torch.float32
+    stored, dtype = tensors_of(source, skeleton), torch.float32
     if bits == 16:
         dtype = torch.float16 if skeleton.config.dtype is torch.float16 else torch.bfloat16
     with torch.device("cpu"):
+        if source.gguf:
+            from gingham.llm.checkpoints.gguf_tensors import apply_rope_factors
+
+            apply_rope_factors(stored, skeleton.config)
         matrices = {name for name, one in stored.items() if one.is_matrix}
-        model, waiting = _assemble(source, skeleton, stored, matrices, dtype)
-        if set(waiting.values()) != matrices:
+        model, names = _assemble(source, skeleton, stored, matrices, dtype)
+        if set(names.values()) != matrices:
             # The others were joined, split or converted on the way, and need their real values.
-            matrices = set(waiting.values())
-            del model, waiting
-            model, waiting = _assemble(source, skeleton, stored, matrices, dtype)
-        # The largest first, since each is on the host too until it is whole.
-        by_size = sorted(candidates(model), key=lambda one: -one.weight.numel())
-        for one in by_size if bits in QUANTIZED_BITS else ():
-            name = waiting.pop(one.weight, None)
-            read = stored[name].read if name else one.weight.detach().__getitem__
-            one.quantize(bits, device, read)
-        for parameter, name in waiting.items():
-            parameter.data = stored[name].read().to(dtype).to(device)
-    if bits in QUANTIZED_BITS:
-        forget_ties(model)
+            matrices = set(names.values())
+            del model, names
+            model, names = _assemble(source, skeleton, stored, matrices, dtype)
+        waiting = {parameter: stored[name] for parameter, name in names.items()}
+        if bits in QUANTIZED_BITS:
+            with waiting_for("packing the weights, which are kept for the next start"):
+                _quantize(model, waiting, bits, device)
+        for parameter, one in waiting.items():
+            parameter.data = one.whole().to(dtype).to(device)
     if settings := source.optional("generation_config.json"):
         model.generation_config = GenerationConfig.from_dict(read_json(settings))
     model.name_or_path = model.config.name_or_path = source.name

@@ -7,9 +7,10 @@ from typing import Any
 from gingham.choice import DeviceInfo, open_device
 from gingham.llm import footprint
 from gingham.llm.architecture import skeleton
+from gingham.llm.finding import find_model
 from gingham.llm.placement import place
 from gingham.llm.sources import ModelSource
-from gingham.llm.widths import require_bits
+from gingham.llm.widths import QUANTIZED_BITS, require_bits
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Placed:
     device: DeviceInfo
     bits: int
     context: int
+    # Its bits, in words.
+    width: str
 
     @classmethod
     def find(
@@ -31,11 +34,20 @@ class Placed:
     ) -> "Placed":
         if bits is not None:
             require_bits(bits)
-        source = ModelSource.find(name)
+        source = find_model(name)
         model = skeleton(source, trust_remote_code)
-        size = footprint.of_model(source.name, model)
+        size = footprint.of_model(source, model)
         context = size.context(context)
-        return cls(source, model, *place(size, context, bits, device), context)
+        where, bits = place(size, context, bits, device)
+        is_kept = size.is_quantized and bits in QUANTIZED_BITS
+        return cls(
+            source,
+            model,
+            where,
+            bits,
+            context,
+            "as it was quantised" if is_kept else f"at {bits} bits",
+        )
 
     def load(self) -> Any:
         from gingham.llm.loading import load

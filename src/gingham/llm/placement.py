@@ -73,6 +73,8 @@ def place(
         room, offered = room_on(device), bits_of(device)
         if bits and bits not in offered and not is_named:
             continue
+        if model.is_quantized and not bits:
+            offered = [width for width in offered if width in QUANTIZED_BITS] or offered
         widths = [bits] if bits else offered
         limit = room_on_card(UNKNOWN_CARD) if room is None else room
         fitting = [width for width in widths if model.need(width, context).total <= limit]

@@ -4,17 +4,17 @@ import contextlib
 import hashlib
 import importlib
 import json
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gingham.errors import GinghamError
-from gingham.settings import expand_home
+
+if TYPE_CHECKING:
+    from gingham.llm.gguf_files import Header
 
 CONFIG = "config.json"
 _SINGLE = "model.safetensors"
@@ -27,7 +27,7 @@ def import_extra(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise GinghamError(
             f"language models need {error.name}; install it with: "
-            'python -m pip install "transformers>=5"'
+            'python -m pip install "transformers>=5" gguf prompt_toolkit'
         ) from error
 
 
@@ -41,8 +41,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
+def identity_of(path: Path) -> str:
+    """Changes whenever the file does."""
+    status = path.stat()
+    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str) -> Iterator[None]:
     errors = import_extra("huggingface_hub.errors")
     try:
         yield
@@ -74,23 +80,12 @@ class ModelSource:
     # For a repository, its snapshot in the hub's cache, which fills as files are asked for.
     folder: Path
     is_remote: bool
+    gguf: "Header | None" = None
 
-    @classmethod
-    def find(cls, typed: str | PathLike[str]) -> "ModelSource":
-        """Find a model by its folder or its name. Only its configuration is downloaded."""
-        given = expand_home(typed, "the model")
-        name = str(typed).strip()
-        folder = given if given.exists() else expand_home(name, "the model")
-        if folder.is_file() and (folder.name == CONFIG or folder.suffix == ".safetensors"):
-            folder = folder.parent
-        if name and (folder / CONFIG).is_file():
-            return cls(str(folder), folder, is_remote=False)
-        if name and folder.exists():
-            raise GinghamError(f"{folder} is not a model's folder: it has no {CONFIG}")
-        name = re.sub(r"^(https?://)?(huggingface|hf)\.co/", "", name).rstrip("/")
-        with _explained(name):
-            config = import_extra("huggingface_hub").hf_hub_download(name, CONFIG)
-        return cls(name, Path(config).parent, is_remote=True)
+    @property
+    def origin(self) -> str:
+        """What transformers is to load the tokenizer from."""
+        return self.name
 
     @property
     def revision(self) -> dict[str, str]:
@@ -100,7 +95,7 @@ class ModelSource:
     def optional(self, file: str) -> Path | None:
         if self.is_remote and not (self.folder / file).exists():
             hub = import_extra("huggingface_hub")
-            with _explained(self.name), contextlib.suppress(hub.errors.EntryNotFoundError):
+            with explained(self.name), contextlib.suppress(hub.errors.EntryNotFoundError):
                 hub.hf_hub_download(self.name, file, **self.revision)
         return self.folder / file if (self.folder / file).exists() else None
 
@@ -115,17 +110,17 @@ class ModelSource:
         if missing and not self.is_remote:
             raise self._lacking(missing[0])
         if missing:
-            with _explained(self.name):
-                self._download(missing)
+            with explained(self.name):
+                self.download(missing)
         return [self.folder / name for name in names]
 
     def _lacking(self, file: str) -> GinghamError:
         return GinghamError(
             f"{self.name} has no {file}; gingham reads weights as safetensors, which "
-            "transformers' save_pretrained writes"
+            "transformers' save_pretrained writes, or as GGUF"
         )
 
-    def _download(self, files: list[str]) -> None:
+    def download(self, files: list[str]) -> None:
         """Fetch files into the hub's cache, if the disk has room for all, and check each."""
         import huggingface_hub as hub
 

@@ -1,15 +1,61 @@
 """How many bits each weight gets, and the bytes that it then takes. It does not import torch."""
 
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from gingham.errors import GinghamError
-from gingham.graph.quantized import BLOCK, PANEL
-from gingham.graph.quantized import WIDTHS as QUANTIZED_BITS
+from gingham.graph.quantized import BLOCK, PACKINGS, PANEL
 
 ALL_BITS = (32, 16, 8, 4)
+QUANTIZED_BITS = (4, 8)
 SCALE_BYTES = 2
-# Widening these two takes SmolLM2's rise in perplexity from 32% to 13%. The keys gain nothing.
-_SENSITIVE = ("lm_head", "v_proj")
+HEAD, TABLE = "head", "table"
 
-__all__ = ["ALL_BITS", "QUANTIZED_BITS"]
+# By the names of a layer: how far SmolLM2-135M's predictions move, in nats, when only such layers
+# have 4 bits. A joined layer has the sum of its parts'. Its table is tied, so that one is a guess.
+_SENSITIVITIES = {
+    "q_proj": 0.012,
+    "k_proj": 0.012,
+    "v_proj": 0.048,
+    "qkv_proj c_attn query_key_value": 0.072,
+    "o_proj out_proj dense": 0.010,
+    "gate_proj": 0.016,
+    "up_proj c_fc fc1 dense_h_to_4h": 0.036,
+    "gate_up_proj": 0.052,
+    "down_proj c_proj fc2 dense_4h_to_h": 0.068,
+    HEAD: 0.086,
+    TABLE: 0.010,
+}
+_BY_ROLE = {role: nats for roles, nats in _SENSITIVITIES.items() for role in roles.split()}
+_USUAL_SENSITIVITY = 0.02
+# The share of that which is left at each width.
+_ERRORS = {4: 1, 5: 0.25, 6: 0.047, 8: 0.004}
+# A model of 4 bits is as large as if these had 8.
+_ALLOWED_FOR = (HEAD, "v_proj")
+
+
+class Form(NamedTuple):
+    bits: int
+    has_offsets: bool = False
+
+
+class Matrix(NamedTuple):
+    outputs: int
+    inputs: int
+    # The last part of its layer's name, or `HEAD` or `TABLE`.
+    role: str = ""
+    # For a stack of experts, how many there are.
+    experts: int = 1
+    # Its form in a checkpoint that is quantized already.
+    stored: Form | None = None
+
+    def nbytes(self, form: Form) -> int:
+        packing = PACKINGS[form.bits]
+        blocks = -(-self.inputs // BLOCK) * BLOCK // packing.block
+        each = 4 * packing.words + SCALE_BYTES * (1 + form.has_offsets)
+        return self.experts * -(-self.outputs // PANEL) * PANEL * blocks * each
 
 
 def require_bits(bits: object, allowed: tuple[int, ...] = ALL_BITS) -> None:
@@ -17,17 +63,34 @@ def require_bits(bits: object, allowed: tuple[int, ...] = ALL_BITS) -> None:
         raise GinghamError(f"bits must be one of {', '.join(map(str, allowed))}, not {bits!r}")
 
 
-def quantized_bytes(outputs: int, inputs: int, bits: int) -> int:
-    return -(-outputs // PANEL) * PANEL * -(-inputs // BLOCK) * (BLOCK * bits // 8 + SCALE_BYTES)
+def forms_of(matrices: Sequence[Matrix], bits: int) -> list[Form]:
+    """Spend the bytes beyond `bits` a weight where each removes the most error."""
+    forms = [matrix.stored or Form(bits) for matrix in matrices]
+    free = {n: matrix for n, matrix in enumerate(matrices) if not matrix.stored}
+    spare = sum(
+        m.nbytes(Form(8)) - m.nbytes(Form(bits)) for m in free.values() if m.role in _ALLOWED_FOR
+    )
+    counts = Counter(matrix.role for matrix in matrices)
+    offers: list[tuple[float, int, int, Form]] = []
 
+    def offer(number: int) -> None:
+        matrix, now = matrices[number], forms[number]
+        if wider := next((Form(width) for width in _ERRORS if width > now.bits), None):
+            nats = _BY_ROLE.get(matrix.role, _USUAL_SENSITIVITY) / counts[matrix.role]
+            gain, cost = (
+                nats * (_ERRORS[now.bits] - _ERRORS[wider.bits]),
+                matrix.nbytes(wider) - matrix.nbytes(now),
+            )
+            heapq.heappush(offers, (-gain / cost, number, cost, wider))
 
-def is_sensitive(layer_name: str) -> bool:
-    """Return whether this layer keeps 8 bits in a model of 4."""
-    return layer_name.rpartition(".")[2] in _SENSITIVE
-
-
-def width_of(sensitive: bool, bits: int) -> int:
-    return max(QUANTIZED_BITS) if sensitive else bits
+    for number in free:
+        offer(number)
+    while offers:
+        _, number, cost, wider = heapq.heappop(offers)
+        if cost <= spare:
+            spare, forms[number] = spare - cost, wider
+            offer(number)
+    return forms
 
 
 def float_bytes(bits: int) -> int:

@@ -12,7 +12,7 @@ threads. A register is a scalar, or a vector of `lanes`.
 | sqrt floor ceil trunc round fma | float operands | |
 | dot2 | as `fma`, with two bfloat16s in each float32 of the factors, or int16s in an int32 | |
 | lt le eq ne isnan select cast bitcast | as usual | |
-| from_float16, to_float16 | the bits as an int16, or a float32. Only GPUs have these | |
+| from_float16, to_float16 | the bits as an int16, or a float32, where the target has them | |
 | splat, vector | one scalar, or one for each lane | |
 | extract | a vector | the lane |
 | shuffle | two vectors | the lanes to take from their concatenation |

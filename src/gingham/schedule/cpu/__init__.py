@@ -27,7 +27,7 @@ def schedule(fused: Fused, cpu: CPUSpec, cache: ScheduleCache[CPUSpec]) -> list[
 
 
 def schedule_kernel(kernel: Kernel, cpu: CPUSpec) -> list[Launch]:
-    return _launches([kernel.rewritten(expand)], cpu)
+    return _launches([kernel.rewritten(lambda root: expand(root, kept=cpu.conversions))], cpu)
 
 
 def _launches(work: Iterable[Launch | Kernel | None], cpu: CPUSpec) -> list[Launch]:

@@ -20,6 +20,8 @@ class CPUSpec:
     has_blas: bool
     # True with AVX-512 BF16, which multiplies pairs of bfloat16s in one instruction.
     has_bfloat16_pairs: bool
+    # `from_float16`, if that is an instruction.
+    conversions: tuple[str, ...]
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.size

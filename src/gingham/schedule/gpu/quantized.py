@@ -12,10 +12,14 @@ from gingham.graph.quantized import QuantizedProduct
 def by_blocks(kernel: Kernel) -> Kernel:
     """A plain reduction whose step is a whole block, so that it reads each word and scale once."""
     assert kernel.reduction
-    product, (x, weight) = QuantizedProduct.of(kernel.reduction), kernel.term.args
+    product = QuantizedProduct.of(kernel.reduction)
     unrolled: tuple[Axis, ...] = (product.word_axis, product.slot_axis)
     steps = (product.block_axis,)
     if product.block_axis.extent == 1:
         steps, unrolled = (product.word_axis,), unrolled[1:]
-    body = reduce(operator.add, ex.at_every_point(x * weight.args[0], unrolled)) * product.scale
+    body = (
+        reduce(operator.add, ex.at_every_point(product.x * product.code, unrolled)) * product.scale
+    )
+    if product.offset is not None:
+        body += reduce(operator.add, ex.at_every_point(product.x, unrolled)) * product.offset
     return kernel.with_reduction(axes=steps, body=body, is_contraction=False)

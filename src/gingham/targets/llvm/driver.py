@@ -91,7 +91,8 @@ class LLVMDriver:
         """The processor, with the number of threads that PyTorch allows now."""
         isa = self.instructions
         sizes = isa.vector_bytes, isa.tile_vectors, isa.accumulators, isa.unroll
-        return CPUSpec(*sizes, self.thread_count(), bool(self._blas), self._has_pairs)
+        conversions = () if isa.name == "baseline" else ("from_float16",)
+        return CPUSpec(*sizes, self.thread_count(), bool(self._blas), self._has_pairs, conversions)
 
     def schedule_settings(self) -> Hashable:
         return self.thread_count()

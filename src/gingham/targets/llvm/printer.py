@@ -212,6 +212,10 @@ class Printer:
                 return self._emit(f"select {', '.join(map(self._typed, args))}")
             case "cast":
                 return self._convert(self._name(args[0]), args[0].dtype, reg.dtype, reg.lanes)
+            case "from_float16":
+                halves = f"<{reg.lanes} x half>" if reg.lanes > 1 else "half"
+                narrow = self._emit(f"bitcast {self._typed(args[0])} to {halves}")
+                return self._emit(f"fpext {halves} {narrow} to {kind}")
             case "bitcast":
                 return self._emit(f"bitcast {self._typed(args[0])} to {kind}")
         return self._lane_op(reg)

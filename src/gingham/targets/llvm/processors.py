@@ -26,7 +26,7 @@ _AVX512 = ("avx512f", "avx512vl", "avx512bw", "avx512dq")
 # without FMA for a product too. Unrolled, the last two make LLVM spill registers.
 INSTRUCTION_SETS = (
     InstructionSet("avx512", _X86, _AVX512, "x86-64-v4", 64, 4, 24, 4),
-    InstructionSet("avx2", _X86, ("avx2", "fma"), "x86-64-v3", 32, 2, 12, 4),
+    InstructionSet("avx2", _X86, ("avx2", "fma", "f16c"), "x86-64-v3", 32, 2, 12, 4),
     InstructionSet("neon", ("aarch64", "arm64"), (), "generic", 16, 4, 24, 1),
     InstructionSet("baseline", (), (), "generic", 16, 2, 10, 1),
 )

@@ -115,7 +115,8 @@ COARSE_OPS = (
     CoarseOp("batch_norm", frozen_batch_norm, condition=layers.is_frozen_norm),
     # It replaces nothing. `quantized.linear` calls it, and has the gradient for every device.
     CoarseOp(
-        "gingham::quantized_linear(Tensor x, Tensor codes, Tensor scales) -> Tensor",
+        "gingham::quantized_linear(Tensor x, Tensor codes, Tensor scales, bool is_float16, "
+        "Tensor? experts) -> Tensor",
         quantized_linear,
         quantized.reference,
     ),

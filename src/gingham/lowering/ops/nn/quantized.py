@@ -1,37 +1,45 @@
 """A product with quantized weights."""
 
 from gingham.graph import index as ix
-from gingham.graph.dtypes import float32, float64, int16, int32
+from gingham.graph.dtypes import float32, float64, int16, int32, int64
 from gingham.graph.expr import Expr
 from gingham.graph.index import Shape
-from gingham.graph.quantized import BLOCK, PANEL, WIDTHS, WORD_BITS, decoded
-from gingham.graph.values import Value, compute, contract
+from gingham.graph.quantized import BY_WORDS, PANEL, decoded
+from gingham.graph.values import Value, compute, contract, lookup
 from gingham.lowering import operands as op
 from gingham.lowering.registry import lowering, require
 
 
 @lowering("")
-def quantized_linear(x: Value, codes: Value, scales: Value) -> Value:
-    dtype = op.require_floats(x)
-    require(dtype is not float64 and (codes.dtype, scales.dtype) == (int32, int16), "these types")
-    require(x.rank > 0 and codes.rank == 4, "these ranks")
-    panels, blocks, words = codes.shape[0], codes.shape[1], int(codes.shape[2])
-    bits = words * WORD_BITS // BLOCK
+def quantized_linear(
+    x: Value, codes: Value, scales: Value, is_float16: bool, experts: Value | None
+) -> Value:
+    """With `experts`, the weights are a stack of matrices, and `x[n]` meets number `experts[n]`."""
+    dtype, stacked = op.require_floats(x), 1 if experts else 0
+    are_integers = codes.dtype is int32 and scales.dtype in (int16, int32)
+    require(dtype is not float64 and are_integers, "these types")
+    require(x.rank > stacked and codes.rank == 4 + stacked, "these ranks")
+    require(int(codes.shape[-2]) in BY_WORDS, "this number of bits")
+    (*stack, panels, blocks), packing = codes.shape[:-2], BY_WORDS[int(codes.shape[-2])]
     fits = (
-        bits in WIDTHS
-        and ix.same(codes.shape[3], PANEL)
-        and ix.same_shape(scales.shape, (panels, blocks, PANEL))
-        and ix.same(x.shape[-1], blocks * BLOCK)
+        ix.same(codes.shape[-1], PANEL)
+        and ix.same_shape(scales.shape, (*stack, panels, blocks, PANEL))
+        and ix.same(x.shape[-1], blocks * packing.block)
+        and (not experts or (experts.dtype is int64 and ix.same_shape(experts.shape, x.shape[:1])))
     )
     require(fits, "shapes that cannot be multiplied")
-    wide, slots = op.cast(x, float32), BLOCK // words
+    wide, half = op.cast(x, float32), "float16" if is_float16 else "bfloat16"
 
     def factors(at: Shape, step: Shape) -> tuple[Expr, Expr]:
         (*row, panel, lane), (block, word, slot) = at, step
-        weight = decoded(codes[panel, block, word, lane], scales[panel, block, lane], slot, bits)
-        return wide[(*row, block * BLOCK + word * slots + slot)], weight
+        place = [lookup(experts, row[:1], stack[0])] if experts else []
+        place += [panel, block]
+        low, high = (codes[(*place, number, lane)] for number in (word, packing.words - 1))
+        weight = decoded(packing, low, high, scales[(*place, lane)], word, slot, half)
+        return wide[(*row, block * packing.block + word * packing.slots + slot)], weight
 
-    totals = contract((*x.shape[:-1], panels, PANEL), (blocks, words, slots), factors)
+    steps = (blocks, packing.low_words, packing.slots)
+    totals = contract((*x.shape[:-1], panels, PANEL), steps, factors)
     return compute(
         (*x.shape[:-1], panels * PANEL),
         lambda at: totals[(*at[:-1], at[-1] // PANEL, at[-1] % PANEL)].cast(dtype),
