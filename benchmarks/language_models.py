@@ -64,9 +64,10 @@ MIB = 1 << 20
 def make(options):
     """Writes shards of random weights in bfloat16."""
     folder, config = Path(options.folder), SHAPES[options.shape]
-    config.save_pretrained(folder)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
     noise = torch.randn(1 << 24).mul_(0.02).bfloat16()
     groups, index = [{}], {}
     for name, parameter in model.named_parameters():

@@ -14,9 +14,9 @@ FAMILIES = ["mixtral", "qwen3_moe", "gpt_oss"]
 
 
 @torch.no_grad()
-def quantised_and_oracle(family):
+def quantised_and_oracle(family, **changes):
     """The oracle is transformers' own code, with the weights that the codes stand for."""
-    stock = tiny(family, initializer_range=0.2)
+    stock = tiny(family, **changes)
     for name, bias in stock.named_parameters():
         bias += torch.randn_like(bias) * name.endswith("proj_bias")
     model = gingham.quantize(copy.deepcopy(stock))
@@ -35,7 +35,7 @@ def quantised_and_oracle(family):
 @pytest.mark.parametrize("tokens", [1, 45])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_experts_give_stock_results_and_gradients(device, family, tokens):
-    model, stock = quantised_and_oracle(family)
+    model, stock = quantised_and_oracle(family, initializer_range=0.2)
     ours, theirs = (m.model.layers[0].mlp for m in (model.to(device), stock))
     x = torch.randn(1, tokens, 64, requires_grad=True)
     results = [y if torch.is_tensor(y) else y[0] for y in (ours(x.to(device)), theirs(x))]

@@ -23,7 +23,7 @@ _REASONS = [
     (
         DIFFERS,
         r"(nn\.functional\.|native_|_native_|_)(batch|layer|group)_norm\w*|nn\.functional\.normalize"
-        r"|corrcoef",
+        r"|corrcoef|nn\.functional\.cosine_similarity",
         "In some sample a gradient cancels to nearly zero, and both sides give rounding noise. "
         "The device is within 1e-5 of the CPU's float64",
     ),

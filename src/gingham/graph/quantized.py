@@ -8,8 +8,8 @@ one scale, and perhaps an offset.
     scales  int16 [panel, block, output]         the bits of a bfloat16, or of a float16
             int32                                the same, with an offset in the upper half
 
-At 5 and 6 bits the words hold each code's low four bits, and one more word holds the rest. Its
-lower half has those of the first four codes of each word in turn, and its upper half the others'.
+At 5 and 6 bits the words hold each code's low four bits, and one more word holds the rest. Each of
+its bytes serves that byte of every word, in order and lowest first.
 
 So neighbouring lanes or threads take neighbouring outputs, and a panel is read from end to end.
 """
@@ -58,8 +58,7 @@ class Packing(NamedTuple):
         return 1 << self.bits - 1
 
     def high_shift(self, word: Index, slot: Index) -> Index:
-        pairs = self.slots // 2
-        return (word * pairs + slot % pairs) * self.high_bits + slot // pairs * HALF_WORD
+        return (word * 2 + slot % 2) * self.high_bits + slot // 2 * 8
 
 
 PACKINGS = {

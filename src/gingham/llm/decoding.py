@@ -17,6 +17,8 @@ from gingham.torch_device.step_replay import StepReplayer
 
 # Attention reads the cache up to the next multiple of this.
 WINDOW_STEP = 256
+# A step's tokens -> the fewest for which it is quicker, with its padding, than smaller steps.
+STEPS = {CHUNK: 97, 32: 6}
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -108,7 +110,7 @@ class Decoder:
 
 
 class RepeatingDecoder(Decoder):
-    """Decodes in steps of only two shapes, one token or a chunk, which the engine replays."""
+    """Decodes in steps of only three shapes, which the engine replays."""
 
     def __init__(self, model: Any, context: int) -> None:
         super().__init__(model)
@@ -123,8 +125,8 @@ class RepeatingDecoder(Decoder):
     def _feed(self, tokens: Sequence[int], start: int, held: int) -> Tensor:
         cursor = self._cursor
         while start < len(tokens):
-            is_chunk = start + 1 < len(tokens) and start + CHUNK <= cursor.capacity
-            count = CHUNK if is_chunk else 1
+            left, room = len(tokens) - start, cursor.capacity - start
+            count = next((n for n, least in STEPS.items() if left >= least and n <= room), 1)
             own = list(tokens[start : start + count])
             # Padding leaves keys past the last token. The mask hides them until they are replaced.
             padded = own + own[-1:] * (count - len(own))

@@ -14,8 +14,8 @@ from gingham.llm.finding import find_model
 from gingham.llm.sources import CONFIG, ModelSource, read_json
 from gingham.llm.widths import HEAD, QUANTIZED_BITS, TABLE, Form, Matrix, float_bytes, forms_of
 
-# A prompt is fed this many tokens at a time.
-CHUNK = 32
+# A prompt is fed up to this many tokens at a time.
+CHUNK = 128
 USUAL_CONTEXT = 2048
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([mbt])", re.IGNORECASE)
 _UNITS = {"m": 1e6, "b": 1e9, "t": 1e12}

@@ -6,9 +6,10 @@ no size for each matrix, and each is then filled wherever it has landed.
 
 import contextlib
 import hashlib
+import itertools
 import shutil
 from collections.abc import Collection, Iterator
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -82,42 +83,57 @@ def _assemble(
     return model, {parameter: name for parameter, name in marks.items() if name}
 
 
-def _packed(one: Candidate, form: Form, stored: Stored, cache: Path | None) -> State:
-    """A weight's buffers: as gingham saved them, from the cache, or made now."""
-    if state := stored.state():
+class _Packer:
+    """Gives a weight's buffers: as gingham saved them, from the cache, or made anew."""
+
+    def __init__(self, one: Candidate, form: Form, stored: Stored | None) -> None:
+        self._one, self._form, self._stored = one, form, stored
+        self._folder = read_settings().cache_dir if stored else None
+        self._disk = DiskCache(self._folder, MOST_CACHED_BYTES, "weights")
+        identity = f"{_PACKING_VERSION} {stored and stored.identity()} {form} {one.is_transposed}"
+        self._key = hashlib.sha256(identity.encode()).hexdigest()
+
+    def kept(self) -> State | None:
+        if self._stored and (state := self._stored.state()):
+            return state
+        return safetensors.load(found) if (found := self._disk.read(self._key)) else None
+
+    def made(self) -> State:
+        one, stored = self._one, self._stored
+        if stored and stored.form and not one.is_transposed:
+            state = one.state_from(stored.blocks) | (
+                {} if stored.order is None else {"order": stored.order}
+            )
+        else:
+            read = stored.rows if stored else one.weight.detach().flatten(0, -2).__getitem__
+            state = one.rounded(self._form.bits, read)
+        with contextlib.suppress(OSError):
+            if self._folder and shutil.disk_usage(self._folder).free > LEAST_FREE_BYTES:
+                self._disk.write(self._key, safetensors.save(state))
         return state
-    disk = DiskCache(cache, MOST_CACHED_BYTES, "weights")
-    key = hashlib.sha256(
-        f"{_PACKING_VERSION} {stored.identity()} {form} {one.is_transposed}".encode()
-    ).hexdigest()
-    if found := disk.read(key):
-        return safetensors.load(found)
-    if stored.form and not one.is_transposed:
-        state = one.state_from(stored.blocks) | (
-            {} if stored.order is None else {"order": stored.order}
-        )
-    else:
-        state = one.rounded(form.bits, stored.rows)
-    if cache and cache.exists() and shutil.disk_usage(cache).free > LEAST_FREE_BYTES:
-        disk.write(key, safetensors.save(state))
-    return state
 
 
 def _quantize(
     model: Any, waiting: dict[nn.Parameter, Stored], bits: int, device: torch.device
 ) -> None:
-    found, cache = candidates(model), read_settings().cache_dir
+    found = candidates(model)
+    sources = [waiting.pop(one.weight, None) for one in found]
     matrices = [
-        x.matrix._replace(stored=waiting[x.weight].kept_form if x.weight in waiting else None)
-        for x in found
+        x.matrix._replace(stored=y.kept_form if y else None)
+        for x, y in zip(found, sources, strict=True)
     ]
-    pairs = zip(found, forms_of(matrices, bits), strict=True)
     # The largest first, since each is on the host too until it is whole.
-    for one, form in sorted(pairs, key=lambda pair: -pair[0].weight.numel()):
-        if stored := waiting.pop(one.weight, None):
-            one.give(_packed(one, form, stored, cache), device)
-        else:
-            one.give(one.rounded(form.bits, one.weight.detach().flatten(0, -2).__getitem__), device)
+    work = sorted(
+        zip(found, forms_of(matrices, bits), sources, strict=True),
+        key=lambda row: -row[0].weight.numel(),
+    )
+    packers = list(itertools.starmap(_Packer, work))
+    # The next one is read while this one goes to the device.
+    with ThreadPoolExecutor(1) as reader:
+        reads = (reader.submit(packer.kept) for packer in packers)
+        ahead = itertools.pairwise(itertools.chain(reads, [None]))
+        for (one, *_), packer, (read, _) in zip(work, packers, ahead, strict=True):
+            one.give((read and read.result()) or packer.made(), device)
     forget_ties(model)
 
 
@@ -139,7 +155,7 @@ def load(source: ModelSource, skeleton: Any, bits: int, device: torch.device) ->
             model, names = _assemble(source, skeleton, stored, matrices, dtype)
         waiting = {parameter: stored[name] for parameter, name in names.items()}
         if bits in QUANTIZED_BITS:
-            with waiting_for("packing the weights, which are kept for the next start"):
+            with waiting_for("loading the weights; once packed, they are kept for the next start"):
                 _quantize(model, waiting, bits, device)
         for parameter, one in waiting.items():
             parameter.data = one.whole().to(dtype).to(device)

@@ -5,6 +5,7 @@ the other factor is scaled to 16-bit integers, which moves a result by about 1e-
 instruction then multiplies two codes in each lane, and the scales are applied once a block.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -34,16 +35,17 @@ ROWS_PER_TASK = 64
 UNPACKED_INPUTS = 64
 # With one row, this many sums hide the latency of a product.
 LONE_ROW_VECTORS = 4
-# Against the hardware's prefetcher alone, asking 8 KiB ahead reads 40% faster on a Zen 4.
-ELEMENTS_AHEAD = 2048
+# Against the hardware's prefetcher alone, asking 24 KiB ahead reads 40% faster on a Zen 4.
+# With a third of that, 5 bits lose a fifth.
+ELEMENTS_AHEAD = 6144
 LINE_BYTES = 64
-# Repeats a number in both halves of a word.
-BOTH = 0x10001
+# The low four bits of each byte, and what repeats a number in both halves of a word.
+NIBBLES, BOTH = 0x0F0F0F0F, 0x10001
 
 
 @dataclass(frozen=True)
 class _Operand:
-    """The first factor as integers, by row and block."""
+    """The first factor as integers, by block and then by row."""
 
     # The axes that choose an expert, and those that only this factor has.
     groups: list[Axis]
@@ -59,8 +61,8 @@ class _Operand:
 class _Weights(NamedTuple):
     """One block of some vectors of outputs."""
 
-    # For each pair of inputs in turn, its codes in each vector.
-    pairs: Iterator[list[Reg]]
+    # Each pair of inputs' number, and its codes in each vector.
+    pairs: Iterator[tuple[int, list[Reg]]]
     # Gives each vector's scale, and then any offset.
     scales: Callable[[], list[list[Reg]]]
 
@@ -82,7 +84,7 @@ def _to_integers(product: QuantizedProduct, operand: _Operand) -> Launch:
     builder, count, slots = Builder(), operand.units.numel, int(product.slot_axis.extent)
     own = block_span(builder, builder.task(), BLOCKS_PER_TASK, count)
     for number in builder.loop(own.start, own.stop):
-        position = unflatten(builder, number, [*operand.groups, *operand.rows, product.block_axis])
+        position = unflatten(builder, number, [*operand.groups, product.block_axis, *operand.rows])
         starts = (
             {product.word_axis: n, product.slot_axis: 0} for n in range(product.packing.low_words)
         )
@@ -176,8 +178,8 @@ class _IntegerProduct:
             for block in builder.loop(0, length):
                 for left in builder.loop(0, PANEL, self._width):
                     weights = self._decoded(position, builder.add(first, block), left)
-                    for kind, found in enumerate((weights.pairs, weights.scales())):
-                        for line, values in enumerate(found):
+                    for kind, found in enumerate((weights.pairs, enumerate(weights.scales()))):
+                        for line, values in found:
                             for at, value in zip(
                                 places(kind, block, left, line), values, strict=True
                             ):
@@ -186,7 +188,7 @@ class _IntegerProduct:
                 for left in builder.loop(0, PANEL, self._width):
                     for block in builder.loop(0, length):
                         weights = _Weights(
-                            lines(0, block, left), partial(list, lines(1, block, left))
+                            enumerate(lines(0, block, left)), partial(list, lines(1, block, left))
                         )
                         self._add(position, start, top, builder.add(first, block), left, weights)
 
@@ -200,22 +202,30 @@ class _IntegerProduct:
             self._prefetch(load, places)
             return [self._at(at).values([load])[0] for at in places]
 
-        def field(words: list[Reg], shift: int, mask: int) -> list[Reg]:
-            op = "shr" if shift > 0 else "shl"
-            shifted = (builder.op(op, x, abs(shift)) if shift else x for x in words)
-            return [builder.op("and", x, mask * BOTH) for x in shifted]
+        def shifted(x: Reg, shift: int) -> Reg:
+            return builder.op("shr" if shift > 0 else "shl", x, abs(shift)) if shift else x
 
-        def pairs() -> Iterator[list[Reg]]:
+        def in_bytes(low: Reg, high: Reg, word: int, slot: int) -> Reg:
+            """Four codes, one in the low bits of each byte."""
+            if not packing.high_bits:
+                return shifted(low, 4 * slot)
+            rest = builder.op(
+                "and", shifted(high, int(packing.high_shift(word, slot)) - 4), ~NIBBLES
+            )
+            return builder.op("or", builder.op("and", shifted(low, 4 * slot), NIBBLES), rest)
+
+        def pairs() -> Iterator[tuple[int, list[Reg]]]:
             highs = loaded(product.words[-1], 0) if packing.high_bits else []
+            per_byte, mask = packing.slots // 4, ((1 << packing.bits) - 1) * BOTH
             for word in range(packing.low_words):
                 lows = loaded(product.words[0], word)
-                for pair in range(packing.slots // 2):
-                    codes = field(lows, pair * packing.low_bits, (1 << packing.low_bits) - 1)
-                    if highs:
-                        shift = int(packing.high_shift(word, pair)) - packing.low_bits
-                        rest = field(highs, shift, (1 << packing.bits) - (1 << packing.low_bits))
-                        codes = [builder.op("or", *both) for both in zip(codes, rest, strict=True)]
-                    yield codes
+                for slot, byte in itertools.product(range(per_byte), range(2)):
+                    codes = (
+                        in_bytes(*both, word, slot)
+                        for both in zip(lows, highs or lows, strict=True)
+                    )
+                    number = (2 * word + byte) * per_byte + slot
+                    yield number, [builder.op("and", shifted(x, 8 * byte), mask) for x in codes]
 
         def scales() -> list[list[Reg]]:
             self._prefetch(product.scale, vectors)
@@ -229,13 +239,13 @@ class _IntegerProduct:
         """Add one block's products to the totals of a tile. Rows past the edge repeat the last."""
         builder, operand, packing = self._builder, self._operand, self._product.packing
         row = Axis("row", self._rows)
-        address = dense_address([*operand.groups, row, self._product.block_axis])
+        address = dense_address([*operand.groups, self._product.block_axis, row])
         last, here = builder.size(self._rows - 1), position | {self._product.block_axis: block}
         rows = [builder.op("min", builder.add(top, n), last) for n in range(self._height)]
         numbers = [Point(builder, here | {row: at}).index(address) for at in rows]
         starts = [self._element(operand.starts, number) for number in numbers]
         sums = [[first] * (self._width // self._lanes) for first in starts]
-        for pair, codes in enumerate(weights.pairs):
+        for pair, codes in weights.pairs:
             for number, line in zip(numbers, sums, strict=True):
                 factor = self._element(
                     operand.pairs, builder.add(builder.mul(number, packing.block // 2), pair)

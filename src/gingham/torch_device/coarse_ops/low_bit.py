@@ -79,9 +79,9 @@ def packed(blocks: Blocks) -> Packed:
     codes = F.pad(blocks.codes, padding).unflatten(1, (-1, packing.block))
     words = _in_words(codes & 15 if packing.high_bits else codes, packing.low_bits)
     if packing.high_bits:
-        halves = (codes >> packing.low_bits).unflatten(-1, (-1, 2, packing.slots // 2))
+        by_byte = (codes >> packing.low_bits).unflatten(-1, (-1, 4, 2))
         words = torch.cat(
-            [words, _in_words(halves.transpose(-2, -3).flatten(-3), packing.high_bits)], -1
+            [words, _in_words(by_byte.transpose(-2, -3).flatten(-3), packing.high_bits)], -1
         )
     scales = blocks.scales.contiguous().view(torch.int16)
     if blocks.offsets is not None:
@@ -112,10 +112,8 @@ def decode(words: Tensor, scales: Tensor, is_float16: bool) -> Tensor:
     packing = BY_WORDS[words.shape[-1]]
     codes = fields(words[..., : packing.low_words], packing.low_bits)
     if packing.high_bits:
-        halves = fields(words[..., -1:], packing.high_bits).unflatten(
-            -1, (2, -1, packing.slots // 2)
-        )
-        codes = codes | halves.transpose(-2, -3).flatten(-3) << packing.low_bits
+        by_byte = fields(words[..., -1:], packing.high_bits).unflatten(-1, (4, -1, 2))
+        codes = codes | by_byte.transpose(-2, -3).flatten(-3) << packing.low_bits
     weights = (codes - packing.middle) * _from_bits(scales.int(), is_float16)[..., None]
     if scales.dtype is torch.int32:
         weights = weights + _from_bits(scales >> 16, is_float16)[..., None]

@@ -23,7 +23,7 @@ LINEAR_OPS = frozenset(
     """.split()  # noqa: SIM905
 ) | {*_PADDINGS, *(f"{name}_backward" for name in _PADDINGS)}
 # The arguments that hold their numbers. The others are indices, masks and sizes.
-_DATA = {"self", "other", "tensors", "src", "source", "value", "values", "start", "end"}
+_DATA = {"self", "other", "tensors", "src", "source", "value", "values"}
 _DATA |= {"grad_output", "grad_in"}
 # These promote. The others need all their tensors to have one type.
 _PROMOTING = ("cat", "where", "sum", "mean", "cumsum", "fill", "masked_fill", "index_fill")
@@ -35,7 +35,8 @@ def part_by_part(op: Any, given: dict[str, Any], outs: list[Tensor]) -> Tensor:
     require(
         given.get("reduce") != "multiply" and not isinstance(given.get("alpha"), complex), "this"
     )
-    data = {key: x if isinstance(x, list) else [x] for key, x in given.items() if key in _DATA}
+    keys = {"start", "end"} if name == "linspace" else _DATA
+    data = {key: x if isinstance(x, list) else [x] for key, x in given.items() if key in keys}
     operands = [x for items in data.values() for x in items]
     target = outs[0] if outs else given["self"] if schema.is_mutable else None
     if target is not None:
