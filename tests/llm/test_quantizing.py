@@ -140,6 +140,6 @@ def test_the_spare_bytes_go_to_the_sensitive_weights():
     matrices = footprint.of_name("1B").matrices
     forms = forms_of(matrices, 4)
     allowed = sum(m.nbytes(Form(8 if m.role in (HEAD, "v_proj") else 4)) for m in matrices)
-    assert 0.99 * allowed < sum(map(Matrix.nbytes, matrices, forms)) <= allowed
+    assert 0.97 * allowed < sum(map(Matrix.nbytes, matrices, forms)) <= allowed
     bits = {m.role: form.bits for m, form in zip(matrices, forms, strict=True)}
     assert min(bits["v_proj"], bits[HEAD]) > bits["gate_proj"] == 4

@@ -5,12 +5,13 @@ No size depends on the routing, so nothing is read on the host, and every step i
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gingham.llm.matrix import PackedMatrix
+from gingham.torch_device.coarse_ops.quantized import take_rows
 
 # The names of transformers' stacked weights -> those of their matrices, which its patterns for
 # saving a checkpoint must not match.
@@ -28,15 +29,30 @@ def stacks_of(module: nn.Module) -> dict[str, nn.Parameter]:
     return stacks if is_plain and len(stacks) == 2 else {}
 
 
-def _grouped(chosen: Tensor, count: int, rows: int) -> tuple[Tensor, Tensor]:
-    """Deal the choices into groups of `rows`. Return their places, and each group's expert."""
-    is_chosen = chosen == torch.arange(count, device=chosen.device)[:, None]
+class _Groups(NamedTuple):
+    """The choices, dealt into groups of equal size that each go to one expert."""
+
+    experts: Tensor
+    # The choice at each place. Places that are left over get any.
+    choices: Tensor
+    # The place of each choice.
+    places: Tensor
+
+
+def _grouped(chosen: Tensor, count: int, rows: int) -> _Groups:
+    def up_to(end: int) -> Tensor:
+        return torch.arange(end, device=chosen.device)
+
+    is_chosen = chosen == up_to(count)[:, None]
     taken = is_chosen.cumsum(1)
     sizes = (taken[:, -1] + (rows - 1)) // rows
     ends = sizes.cumsum(0)
-    places = (is_chosen * (taken - 1 + ((ends - sizes) * rows)[:, None])).sum(0)
-    groups = torch.arange((len(chosen) + count * (rows - 1)) // rows, device=chosen.device)
-    return places, (groups[:, None] >= ends[:-1]).sum(1)
+    # For each expert: the place of its last choice so far.
+    latest = taken - 1 + ((ends - sizes) * rows)[:, None]
+    groups = (len(chosen) + count * (rows - 1)) // rows
+    experts = (up_to(groups)[:, None] >= ends[:-1]).sum(1)
+    choices = (take_rows(latest, experts)[:, None] < up_to(groups * rows).view(-1, rows, 1)).sum(2)
+    return _Groups(experts, choices.flatten(), (is_chosen * latest).sum(0))
 
 
 class QuantizedExperts(nn.Module):
@@ -55,16 +71,20 @@ class QuantizedExperts(nn.Module):
         if rows == 1:
             y = self._by_groups(x[:, None], chosen)[:, 0]
         else:
-            places, experts = _grouped(chosen, count, rows)
-            dealt = x.new_zeros(len(experts) * rows, width).index_copy(0, places, x)
-            y = self._by_groups(dealt.view(-1, rows, width), experts).flatten(0, 1)[places]
+            groups = _grouped(chosen, count, rows)
+            dealt = take_rows(x, groups.choices).view(-1, rows, width)
+            y = take_rows(self._by_groups(dealt, groups.experts).flatten(0, 1), groups.places)
         return (y.reshape(tokens, each, width) * top_k_weights[..., None]).sum(1).to(x.dtype)
 
     def _by_groups(self, x: Tensor, experts: Tensor) -> Tensor:
         stock: Any = self
 
         def bias(stack: str) -> Tensor | None:
-            return getattr(self, f"{stack}_bias")[experts, None] if stock.has_bias else None
+            return (
+                take_rows(getattr(self, f"{stack}_bias"), experts)[:, None]
+                if stock.has_bias
+                else None
+            )
 
         activate = stock._apply_gate if self._first_stack == "gate_up_proj" else stock.act_fn
         first = getattr(self, STACKS[self._first_stack])

@@ -129,6 +129,9 @@ class Footprint:
         # One layer's at a time, in float32: the scores twice, the inner layer, and the logits.
         floats = CHUNK * (2 * shape.heads * context + 3 * shape.inner + 4 * shape.width)
         floats += 2 * shape.vocabulary
+        # Each token is copied for each of its experts, and their groups are padded.
+        each = max((m.outputs + 2 * m.inputs for m in self.matrices if m.experts > 1), default=0)
+        floats += 2 * CHUNK * self.chosen_experts * each
         if bits == 16:
             # For a prompt, a layer's weights are widened whole.
             floats += shape.inner * shape.width + 2 * context * shape.key_width

@@ -32,8 +32,8 @@ _BY_ROLE = {role: nats for roles, nats in _SENSITIVITIES.items() for role in rol
 _USUAL_SENSITIVITY = 0.02
 # The share of that which is left at each width.
 _ERRORS = {4: 1, 5: 0.25, 6: 0.047, 8: 0.004}
-# A model of 4 bits is as large as if these had 8.
-_ALLOWED_FOR = (HEAD, "v_proj")
+# A model of 4 bits may spend this share of the bytes that these would take to have 8.
+_ALLOWED_FOR, ALLOWED_SHARE = (HEAD, "v_proj"), 0.8
 
 
 class Form(NamedTuple):
@@ -67,7 +67,7 @@ def forms_of(matrices: Sequence[Matrix], bits: int) -> list[Form]:
     """Spend the bytes beyond `bits` a weight where each removes the most error."""
     forms = [matrix.stored or Form(bits) for matrix in matrices]
     free = {n: matrix for n, matrix in enumerate(matrices) if not matrix.stored}
-    spare = sum(
+    spare = ALLOWED_SHARE * sum(
         m.nbytes(Form(8)) - m.nbytes(Form(bits)) for m in free.values() if m.role in _ALLOWED_FOR
     )
     counts = Counter(matrix.role for matrix in matrices)

@@ -28,7 +28,7 @@ from gingham.schedule.spans import block_span
 LARGEST = 32767
 # Smaller blocks count as this large, so that their scale has a reciprocal.
 LEAST_PEAK = 1e-33
-BLOCKS_PER_TASK = 256
+BLOCKS_PER_TASK = 32
 # A panel is read once for this many rows.
 ROWS_PER_TASK = 64
 # With more than one tile of rows, this many inputs of a panel are unpacked at a time for them all.

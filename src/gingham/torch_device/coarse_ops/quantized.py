@@ -78,3 +78,13 @@ def linear(
     multiply = _Product.apply if is_tracked([x]) else _Product.forward
     result: Tensor = multiply(x, codes, scales, is_float16, experts)
     return result
+
+
+def clamped_rows(x: Tensor, places: Tensor) -> Tensor:
+    return x.index_select(0, places.clamp(0, len(x) - 1))
+
+
+def take_rows(x: Tensor, places: Tensor) -> Tensor:
+    is_plain = are_ordinary([x, places]) and not is_tracked([x])
+    result: Tensor = (torch.ops.gingham.take_rows.default if is_plain else clamped_rows)(x, places)
+    return result

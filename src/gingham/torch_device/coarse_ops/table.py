@@ -9,7 +9,7 @@ from gingham.lowering.ops.nn.alignments import alignment_steps
 from gingham.lowering.ops.nn.attention import attention_backward, plain_attention, with_dropout
 from gingham.lowering.ops.nn.cells import CELLS
 from gingham.lowering.ops.nn.normalization import frozen_batch_norm
-from gingham.lowering.ops.nn.quantized import quantized_linear
+from gingham.lowering.ops.nn.quantized import quantized_linear, take_rows
 from gingham.lowering.ops.nn.recurrent import recurrence, recurrence_backward
 from gingham.lowering.ops.tensor.fourier import fourier
 from gingham.lowering.ops.tensor.matmul import linear, linear_backward
@@ -119,6 +119,9 @@ COARSE_OPS = (
         "Tensor? experts) -> Tensor",
         quantized_linear,
         quantized.reference,
+    ),
+    CoarseOp(
+        "gingham::take_rows(Tensor x, Tensor places) -> Tensor", take_rows, quantized.clamped_rows
     ),
     # `decompositions/` calls these two, below autograd.
     CoarseOp(

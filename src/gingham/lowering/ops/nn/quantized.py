@@ -1,4 +1,4 @@
-"""A product with quantized weights."""
+"""A product with quantized weights, and the gather that deals tokens to experts."""
 
 from gingham.graph import index as ix
 from gingham.graph.dtypes import float32, float64, int16, int32, int64
@@ -43,4 +43,13 @@ def quantized_linear(
     return compute(
         (*x.shape[:-1], panels * PANEL),
         lambda at: totals[(*at[:-1], at[-1] // PANEL, at[-1] % PANEL)].cast(dtype),
+    )
+
+
+@lowering("")
+def take_rows(x: Value, places: Value) -> Value:
+    """`x[places]`, clamped and not checked. A check would hold up every write to a cache."""
+    require(x.rank == 2 and places.rank == 1 and not x.is_empty, "these ranks")
+    return compute(
+        (*places.shape, x.shape[1]), lambda at: x[lookup(places, at[:1], x.shape[0]), at[1]]
     )
