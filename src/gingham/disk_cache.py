@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import mmap
 import os
 import tempfile
 from pathlib import Path
@@ -21,14 +22,20 @@ class DiskCache:
         self._bytes_until_trim = 0
 
     def read(self, key: str) -> bytes | None:
+        found = self.mapped(key)
+        return None if found is None else bytes(found)
+
+    def mapped(self, key: str) -> memoryview | None:
+        """The contents with no copy. Writing to them leaves the file as it is."""
         if self._directory is None:
             return None
         try:
-            with (self._directory / key).open("rb", buffering=0) as file:
-                checksum, binary = file.read(_CHECKSUM_BYTES), file.read()
-        except OSError:
+            with (self._directory / key).open("rb") as file:
+                whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        except (OSError, ValueError):
             return None
-        return binary if checksum == _checksum(key, binary) else None
+        binary = whole[_CHECKSUM_BYTES:]
+        return binary if whole[:_CHECKSUM_BYTES] == _checksum(key, binary) else None
 
     def write(self, key: str, binary: bytes) -> None:
         if self._directory is None:
@@ -53,7 +60,7 @@ class DiskCache:
                 Path(path).unlink(missing_ok=True)
 
 
-def _checksum(key: str, binary: bytes) -> bytes:
+def _checksum(key: str, binary: bytes | memoryview) -> bytes:
     digest = hashlib.sha256(key.encode())
     digest.update(binary)
     return digest.digest()

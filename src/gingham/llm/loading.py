@@ -7,6 +7,7 @@ no size for each matrix, and each is then filled wherever it has landed.
 import contextlib
 import hashlib
 import itertools
+import json
 import shutil
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +84,18 @@ def _assemble(
     return model, {parameter: name for parameter, name in marks.items() if name}
 
 
+def _viewed(contents: memoryview) -> State:
+    """The integer tensors in a safetensors file's contents. Its own loader would copy them."""
+    start = 8 + int.from_bytes(contents[:8], "little")
+    return {
+        name: torch.frombuffer(
+            contents[start:][slice(*part["data_offsets"])],
+            dtype=getattr(torch, f"int{part['dtype'][1:]}"),
+        ).view(part["shape"])
+        for name, part in json.loads(bytes(contents[8:start])).items()
+    }
+
+
 class _Packer:
     """Gives a weight's buffers: as gingham saved them, from the cache, or made anew."""
 
@@ -96,7 +109,7 @@ class _Packer:
     def kept(self) -> State | None:
         if self._stored and (state := self._stored.state()):
             return state
-        return safetensors.load(found) if (found := self._disk.read(self._key)) else None
+        return _viewed(found) if (found := self._disk.mapped(self._key)) else None
 
     def made(self) -> State:
         one, stored = self._one, self._stored
