@@ -29,7 +29,8 @@ def find_model(typed: str | PathLike[str]) -> ModelSource:
     if gguf_files.is_gguf(name):
         raise GinghamError(f"there is no file {path}; check the path, or write owner/name:Q4_K_M")
     hub = import_extra("huggingface_hub")
-    with explained(name), contextlib.suppress(hub.errors.RemoteEntryNotFoundError):
+    no_config = import_extra("huggingface_hub.errors").RemoteEntryNotFoundError
+    with explained(name), contextlib.suppress(no_config):
         return ModelSource(name, Path(hub.hf_hub_download(name, CONFIG)).parent, is_remote=True)
     return _in_repository(name, _USUAL_QUANTIZATION)
 
@@ -56,7 +57,10 @@ def _matching(files: list[str], word: str) -> list[str]:
 def _in_repository(repository: str, word: str) -> ModelSource:
     hub, name = import_extra("huggingface_hub"), f"{repository}:{word}"
     # A file that was downloaded needs no network.
-    cache = Path(hub.constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    cache = (
+        Path(import_extra("huggingface_hub.constants").HF_HUB_CACHE)
+        / f"models--{repository.replace('/', '--')}"
+    )
     cached = _matching(
         [path.as_posix() for path in cache.glob("snapshots/*/**/*") if path.exists()], word
     )

@@ -71,15 +71,15 @@ def from_file(name: str, path: Path) -> ModelSource:
 
 def from_repository(name: str, snapshot: ModelSource, file: str) -> ModelSource:
     """Download only the header for now. It is read from a file with a hole for the rest."""
-    hub = import_extra("huggingface_hub")
+    hub, utils = import_extra("huggingface_hub"), import_extra("huggingface_hub.utils")
     address = hub.hf_hub_url(snapshot.name, file, **snapshot.revision)
 
     def header(folder: Path) -> Path:
         stream = hub.get_session().stream(
-            "GET", address, headers=hub.utils.build_hf_headers(), follow_redirects=True
+            "GET", address, headers=utils.build_hf_headers(), follow_redirects=True
         )
         with stream as answer, (folder / Path(file).name).open("wb") as part:
-            hub.utils.hf_raise_for_status(answer)
+            utils.hf_raise_for_status(answer)
             for piece in answer.iter_bytes():
                 if part.tell() + part.write(piece) >= HEADER_BYTES:
                     break

@@ -65,6 +65,8 @@ class LowBitWeight(Tensor):
             return args[0].become(
                 torch.add(args[0].float(), args[1], alpha=_SIGNS[name] * kwargs.get("alpha", 1))
             )
+        if name == "copy_" and isinstance(args[0], cls):
+            return args[0].become(args[1])
         if name == "__set__" and func.__self__.__name__ == "data" and isinstance(args[0], cls):
             args[0].become(args[1])
             return None
@@ -73,8 +75,8 @@ class LowBitWeight(Tensor):
             args[0] if args and is_write else kwargs.get("tensor", kwargs.get("out")), cls
         ):
             raise GinghamError(
-                "a quantised weight cannot be changed, other than by adding to it or setting its "
-                "`data`; change the model before it is quantised"
+                "a quantised weight cannot be changed, other than by adding to it or replacing "
+                "it whole; change the model before it is quantised"
             )
         if (found := _from_codes(name, *args, **kwargs)) is not None:
             return found
