@@ -83,7 +83,8 @@ def training_step(
 def _whole_step(backend: Backend, stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        # A list: Python drops a signal handler's error while it closes an unfinished generator.
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if not any(map(is_ours, weights)):
             return stock(optimizer, *args, **kwargs)
         engine = backend.engine
