@@ -52,13 +52,13 @@ def test_an_op_with_no_lowering_is_right_counted_and_reported_once(device, capsy
     for _ in range(2):
         check(
             device,
-            lambda x: torch.special.airy_ai(x + 1) * 2,
+            lambda x: torch.linalg.matrix_exp((x + 1).view(3, 3)) * 2,
             torch.randn(9),
             differentiate=False,
             lowered=False,
         )
-    assert gingham.stats().fallbacks == {"aten.special_airy_ai.default": 2}
-    assert capsys.readouterr().err.count("aten.special_airy_ai.default") == 1
+    assert gingham.stats().fallbacks == {"aten.linalg_matrix_exp.default": 2}
+    assert capsys.readouterr().err.count("aten.linalg_matrix_exp.default") == 1
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,9 @@ def test_fallbacks_mix_with_recorded_ops(device, function):
 
 
 def test_a_fallback_works_in_the_devices_own_memory(device):
-    x = torch.ones(100).to(device)
+    x = torch.ones(100).double().to(device)
     memory = state_of(x).allocation
-    assert_same(x.polygamma_(9), torch.ones(100).polygamma(9))
+    assert_same(x.igamma_(x), torch.ones(100).double().igamma(torch.ones(100).double()))
     assert state_of(x).allocation is memory
 
 

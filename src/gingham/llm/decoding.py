@@ -11,14 +11,14 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from gingham.compat.libraries.generation import TRUSTED, has_fixed_steps
 from gingham.engine.storage import DEVICE_NAME
-from gingham.llm.footprint import CHUNK
+from gingham.llm.footprint import CHUNK, SHORT_CHUNK
 from gingham.llm.long_rope import LongRope
 from gingham.torch_device.step_replay import StepReplayer
 
 # Attention reads the cache up to the next multiple of this.
 WINDOW_STEP = 256
 # A step's tokens -> the fewest for which it is quicker, with its padding, than smaller steps.
-STEPS = {CHUNK: 97, 32: 6}
+STEPS = {CHUNK: 97, SHORT_CHUNK: 6}
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
 

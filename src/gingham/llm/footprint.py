@@ -14,8 +14,8 @@ from gingham.llm.finding import find_model
 from gingham.llm.sources import CONFIG, ModelSource, read_json
 from gingham.llm.widths import HEAD, QUANTIZED_BITS, TABLE, Form, Matrix, float_bytes, forms_of
 
-# A prompt is fed up to this many tokens at a time.
-CHUNK = 128
+# A prompt is fed this many tokens at a time, or the second number if less is left.
+CHUNK, SHORT_CHUNK = 128, 32
 USUAL_CONTEXT = 2048
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([mbt])", re.IGNORECASE)
 _UNITS = {"m": 1e6, "b": 1e9, "t": 1e12}
@@ -127,11 +127,12 @@ class Footprint:
             if m.role != TABLE
         )
         # One layer's at a time, in float32: the scores twice, the inner layer, and the logits.
-        floats = CHUNK * (2 * shape.heads * context + 3 * shape.inner + 4 * shape.width)
+        chunk = CHUNK if context >= CHUNK else SHORT_CHUNK
+        floats = chunk * (2 * shape.heads * context + 3 * shape.inner + 4 * shape.width)
         floats += 2 * shape.vocabulary
         # Each token is copied for each of its experts, and their groups are padded.
         each = max((m.outputs + 2 * m.inputs for m in self.matrices if m.experts > 1), default=0)
-        floats += 2 * CHUNK * self.chosen_experts * each
+        floats += 2 * chunk * self.chosen_experts * each
         if bits == 16:
             # For a prompt, a layer's weights are widened whole.
             floats += shape.inner * shape.width + 2 * context * shape.key_width
