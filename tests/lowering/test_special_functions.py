@@ -8,6 +8,9 @@ from support import assert_same
 
 import gingham
 
+# The first tier runs PyTorch's own float32 kernels, which are further from float64 than this.
+pytestmark = pytest.mark.compiled
+
 POSITIVE = torch.logspace(-4, 1.8, 300)
 EDGES = torch.tensor([0.0, -1.5, math.inf, math.nan])
 
