@@ -2,7 +2,7 @@
 
 from gingham.graph import index as ix
 from gingham.graph.dtypes import index32
-from gingham.graph.kernel import Kernel, points
+from gingham.graph.kernel import Buffer, Kernel, points
 from gingham.loops.ir import Launch
 from gingham.schedule.gpu.narrowing import index_dtype
 from gingham.schedule.gpu.scatter.owners import by_owners, free_axes
@@ -19,4 +19,7 @@ def schedule_scatter(kernel: Kernel, gpu: GPUSpec) -> list[Launch]:
     is_short = points(axis for axis in kernel.axes if axis not in free) <= MOST_SCANNED
     if is_wide or is_short or index_dtype(kernel) is not index32:
         return by_owners(kernel, gpu)
-    return SortedScatter(kernel, gpu).launches()
+    launches = SortedScatter(kernel, gpu).launches()
+    # The sort's own arrays may leave too few bindings for the kernel's.
+    bound = [[x for x in launch.arguments if isinstance(x, Buffer)] for launch in launches]
+    return launches if all(map(gpu.limits.admits, bound)) else by_owners(kernel, gpu)
