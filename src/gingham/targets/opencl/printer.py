@@ -16,9 +16,6 @@ KERNEL_NAME = "KERNEL"
 # The words come as vectors: drivers have had faults with structures.
 WORDS_PER_ARGUMENT = 16
 
-# One register over 128 would leave an older Radeon a single wave, with none to hide its waits.
-_TWO_WAVES = "#ifdef __AMDGCN__\n__attribute__((amdgpu_waves_per_eu(2)))\n#endif\n"
-
 _TYPES = {
     "bool": "int",
     "uint8": "uchar",
@@ -105,7 +102,7 @@ class Printer:
         lines += [f"  {_type(v.dtype, v.lanes)} {v};" for v in function.variables]
         self._block(function.body, "  ")
         size = f"__attribute__((reqd_work_group_size({function.threads}, 1, 1)))"
-        head = f"{_TWO_WAVES}kernel {size} void {KERNEL_NAME}({', '.join(parameters)}) {{"
+        head = f"kernel {size} void {KERNEL_NAME}({', '.join(parameters)}) {{"
         return "\n".join([head, *lines, "}", ""])
 
     def _space(self, memory: MemRef) -> str:
