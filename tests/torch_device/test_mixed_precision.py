@@ -66,6 +66,16 @@ def test_writes_through_views_and_random_numbers(device, dtype):
     assert fractions.max() < 1 and abs(fractions.float().mean() - 0.5) < 0.01
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+def test_a_convolution_with_a_bias_takes_halves_under_autocast(device, kind, rank):
+    layer = getattr(nn, f"{kind}{rank}d")(2, 3, 2)
+    x = torch.randn(2, 2, *[4] * rank).bfloat16()
+    with torch.autocast("gingham", torch.bfloat16):
+        found = copy.deepcopy(layer).to(device)(x.to(device))
+    assert_same(found, layer.bfloat16().float()(x.float()).bfloat16())
+
+
 @HALVES
 def test_autocast_follows_the_rules_of_cuda(device, dtype):
     x = torch.randn(2, 4, 4, device=device)

@@ -12,6 +12,7 @@ from gingham.engine.storage import DEVICE_NAME, is_ours
 from gingham.torch_device.fallback import map_nested, tensors_in
 
 _NARROW_OPS = """
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     convolution _convolution conv_tbc prelu linear matmul einsum mm mv bmm addmm addmv addr addbmm
     baddbmm linalg_vecdot linalg_multi_dot chain_matmul scaled_dot_product_attention
     _thnn_fused_lstm_cell _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
