@@ -287,6 +287,7 @@ def test_the_checker_replays_the_whole_step(device, resumed):
     assert engine.checker.finding().agrees and len(resumed) == 2
 
 
+# A target that is tuned stores no plan, since another process may have more time to tune.
 @pytest.mark.target("llvm")
 def test_a_plan_with_a_pause_is_read_back_from_disk(device, restart, resumed, monkeypatch):
     monkeypatch.setattr(plan_maker, "LEAST_STORED_OPS", 1)

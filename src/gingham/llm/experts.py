@@ -3,14 +3,13 @@
 No size depends on the routing, so nothing is read on the host, and every step is the same program.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gingham.llm.matrix import PackedMatrix
+from gingham.llm.matrix import PackedMatrix, quantized_class
 from gingham.torch_device.coarse_ops.quantized import take_rows
 
 # The names of transformers' stacked weights -> those of their matrices, which its patterns for
@@ -110,14 +109,9 @@ class QuantizedExperts(nn.Module):
         return _new_experts, (type(self).__bases__[1],), self.__dict__
 
 
-@functools.cache
-def _quantized_class(stock: Any) -> type[QuantizedExperts]:
-    return type(f"Quantized{stock.__name__}", (QuantizedExperts, stock), {})
-
-
-def _new_experts(stock: Any) -> QuantizedExperts:
+def _new_experts(stock: Any) -> nn.Module:
     """Saved models hold this name."""
-    return object.__new__(_quantized_class(stock))
+    return object.__new__(quantized_class(QuantizedExperts, stock))
 
 
 def give_stack(module: Any, name: str, matrix: PackedMatrix) -> None:
@@ -125,4 +119,4 @@ def give_stack(module: Any, name: str, matrix: PackedMatrix) -> None:
     setattr(module, STACKS[name], matrix)
     if not isinstance(module, QuantizedExperts):
         stock: Any = type(module)
-        module.__class__ = _quantized_class(stock)
+        module.__class__ = quantized_class(QuantizedExperts, stock)

@@ -4,7 +4,6 @@ of it, so that libraries such as peft know it. Its `weight` is a stand-in for th
 Saved models find `PackedMatrix` and `_new_layer` here, and hold the name `packed`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gingham.errors import GinghamError
-from gingham.llm.matrix import PackedMatrix, state_of
+from gingham.llm.matrix import PackedMatrix, quantized_class, state_of
 from gingham.torch_device.coarse_ops import low_bit
 
 _DESCRIPTIONS = frozenset(
@@ -121,13 +120,8 @@ class QuantizedLayer(nn.Module):
         return _new_layer, (type(self).__bases__[1],), self.__dict__
 
 
-@functools.cache
-def _quantized_class(stock: Any) -> type[QuantizedLayer]:
-    return type(f"Quantized{stock.__name__}", (QuantizedLayer, stock), {})
-
-
-def _new_layer(stock: Any) -> QuantizedLayer:
-    return object.__new__(_quantized_class(stock))
+def _new_layer(stock: Any) -> nn.Module:
+    return object.__new__(quantized_class(QuantizedLayer, stock))
 
 
 def give_matrix(layers: list[nn.Module], matrix: PackedMatrix) -> None:
@@ -135,7 +129,7 @@ def give_matrix(layers: list[nn.Module], matrix: PackedMatrix) -> None:
     for layer in layers:
         del layer.weight
         stock: Any = type(layer)
-        layer.__class__ = _quantized_class(stock)
+        layer.__class__ = quantized_class(QuantizedLayer, stock)
     layers[0].packed = matrix
     for layer in layers[1:]:
         vars(layer)["packed"] = matrix

@@ -1,5 +1,6 @@
 """A quantized weight as a module, so that it moves and is saved with its model."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -120,3 +121,9 @@ class PackedMatrix(nn.Module):
         panel, lane = flat // PANEL, flat % PANEL
         rows = low_bit.decode(codes[panel, :, :, lane], scales[panel, :, lane], is_float16)
         return self._in_own_order(rows).reshape(*ids.shape, self.inputs)
+
+
+@functools.cache
+def quantized_class(holder: Any, stock: Any) -> type[nn.Module]:
+    """The class of a `stock` module whose packed matrices are used by `holder`'s methods."""
+    return type(f"Quantized{stock.__name__}", (holder, stock), {})
