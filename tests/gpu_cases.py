@@ -1,5 +1,6 @@
 """A small case for each GPU template, at awkward sizes. Run as a program, it is Oclgrind's."""
 
+import contextlib
 import sys
 
 import torch
@@ -59,20 +60,27 @@ def cases():
     }
 
 
-def check_case(device, name):
-    word, function, *inputs = cases()[name]
+@contextlib.contextmanager
+def launched():
+    """Give a list of the labels of the launches that the block plans."""
     driver, labels = running_engine().driver, []
     schedule = driver.schedule
 
     def noting_labels(*arguments):
         launches, status = schedule(*arguments)
-        labels.extend(launch.label.split()[0] for launch in launches)
+        labels.extend(launch.label for launch in launches)
         return launches, status
 
     driver.schedule = noting_labels
-    check(device, function, *inputs)
+    yield labels
     driver.schedule = schedule
-    assert word in labels, labels
+
+
+def check_case(device, name):
+    word, function, *inputs = cases()[name]
+    with launched() as labels:
+        check(device, function, *inputs)
+    assert word in (label.split()[0] for label in labels), labels
 
 
 def give_each_buffer_its_exact_size():

@@ -38,6 +38,7 @@ FEATURES = (
     "large-buffers",
     "high-limits",
     "conversions",
+    "matrices",
     "half",
 )
 LEAST_FEATURES = frozenset(FEATURES) - {"half"}

@@ -52,7 +52,6 @@ def check_random_case(device, seed, longest):
     check(device, joined, torch.randn(sum(sizes), dtype=dtype), mask)
 
 
-@pytest.mark.target("llvm")
 def test_the_kernel_at_random_sizes(tuned, request):
     first = sum(request.node.name.encode())
     for seed in range(first, first + len(MASKS)):
@@ -64,7 +63,7 @@ def in_strips(device, monkeypatch):
     monkeypatch.setattr(attention, "MOST_SCORES", 0)
     monkeypatch.setattr(attention, "STRIP_ROWS", 8)
     driver = running_engine().driver
-    driver.limits = replace(driver.limits, has_attention=False)
+    driver.limits = replace(driver.limits, attention=None)
     return device
 
 

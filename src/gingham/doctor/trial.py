@@ -83,6 +83,19 @@ def _engine_checks() -> list[Check]:
         Check("every float16", _through_float16, [_every_float16()], feature="conversions"),
         Check("bfloat16", lambda x: x.t().bfloat16() * 3, [torch.randn(37, 70)], feature="half"),
         Check(
+            "float16 matmul",
+            torch.mm,
+            [_signs(67, 72).half(), _signs(72, 45).half()],
+            feature="matrices",
+        ),
+        Check(
+            "bfloat16 matmul",
+            torch.mm,
+            [_signs(67, 72).bfloat16(), _signs(72, 45).bfloat16()],
+            feature="matrices",
+        ),
+        Check("attention", _attention, [torch.randn(1, 2, 75, 24)], True),
+        Check(
             "float64",
             lambda x: (x + 1e-12 - x) * 1e12,
             [torch.rand(99, dtype=torch.float64)],
@@ -94,6 +107,15 @@ def _engine_checks() -> list[Check]:
         Check("rounding", lambda x: (x.round() - x.floor()).int(), [torch.arange(-99, 99) / 4]),
         Check("a large buffer", _far_ends, [torch.arange(5).int()], feature="large-buffers"),
     ]
+
+
+def _signs(*shape: int) -> torch.Tensor:
+    """Sums of their products need no rounding, even in bfloat16."""
+    return torch.randn(shape).sign()
+
+
+def _attention(x: torch.Tensor) -> torch.Tensor:
+    return F.scaled_dot_product_attention(x, x.flip(2), x.flip(3), is_causal=True)
 
 
 def _every_float16() -> torch.Tensor:

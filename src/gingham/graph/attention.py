@@ -4,14 +4,18 @@ Its results are also defined by ordinary values. A target with no such kernel co
 `--check` compares with them.
 """
 
+from __future__ import annotations
+
+import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
+from gingham.graph.dtypes import int16
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Shape
-from gingham.graph.values import Computed, Map, Value, make_axes
+from gingham.graph.values import JUST_AFTER, Computed, Map, Value, make_axes
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Terms(NamedTuple):
     mean: Expr
 
 
+# The terms that are multiplied as matrices.
+FACTORS = ("query", "key", "value", "grad")
 # The kernel's results are numbered in these orders.
 RESULT, SHIFT, INVERSE_SUM = range(3)
 GRAD_QUERY, GRAD_KEY, GRAD_VALUE, GRAD_SCORES = range(4)
@@ -71,6 +77,17 @@ class Attend(Computed):
         self.roles, self.number, self.defined, self.strides = roles, number, defined, strides
         # The result that names the kernel.
         self.first = self
+        # The op that rounds it to the bits of a half type, if any.
+        self.rounding: str | None = None
+
+    def rounded(self, rounding: str) -> Attend:
+        """The same result of the same kernel, in 16 bits."""
+        if rounding not in self.derived:
+            twin = copy.copy(self)
+            twin.dtype, twin.rounding, twin.name = int16, rounding, ix.unique_name("v")
+            twin.serial, twin.derived = self.serial + JUST_AFTER, {}
+            self.derived[rounding] = twin
+        return cast(Attend, self.derived[rounding])
 
 
 class Attended(Map):

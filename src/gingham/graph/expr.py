@@ -14,6 +14,7 @@ from gingham.graph import index as ix
 from gingham.graph.dtypes import DType, boolean, int64
 from gingham.graph.index import Axis, Index, Lookup, Named, Shape
 
+WIDENINGS, ROUNDINGS = {"from_bfloat16", "from_float16"}, {"to_bfloat16", "to_float16"}
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 

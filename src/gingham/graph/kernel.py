@@ -88,6 +88,11 @@ class Reduction:
         return any(factor.dtype.is_half for factor in self.body.args)
 
     @property
+    def is_plain(self) -> bool:
+        """True if it needs no template but a reduction's."""
+        return not (self.is_contraction or self.is_narrow or self.attention)
+
+    @property
     def has_fixed_axes(self) -> bool:
         """True if no pass may change the kernel's axes."""
         return self.is_quantized or self.attention is not None
@@ -129,6 +134,11 @@ class Kernel:
     def stencil(self) -> Stencil:
         assert self.reduction and self.reduction.stencil
         return self.reduction.stencil
+
+    @property
+    def attention(self) -> Attention:
+        assert self.reduction and self.reduction.attention
+        return self.reduction.attention
 
     @property
     def expressions(self) -> list[Expr]:

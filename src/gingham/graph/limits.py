@@ -12,6 +12,23 @@ from gingham.graph.values import Value
 
 
 @dataclass(frozen=True)
+class AttentionLimits:
+    """Which problems suit a target's kernel for attention. Ordinary kernels take the others."""
+
+    # With fewer, most lanes or threads would be idle.
+    fewest_queries: int
+    # The longest query or value.
+    widest: int = sys.maxsize
+    # The most keys that a query meets, and the most queries that meet a key.
+    longest: int = sys.maxsize
+    # How many queries, or keys, keep the device busy.
+    busy_rows: int = 0
+    takes_float64: bool = True
+    # True if it reads and writes half types itself.
+    takes_halves: bool = False
+
+
+@dataclass(frozen=True)
 class Limits:
     # How many neighbouring float32 elements are best read together.
     lanes: int
@@ -33,8 +50,8 @@ class Limits:
     winograd_channels: int = 128
     # True if Winograd's method writes its transformed arrays to memory, and not just to a cache.
     stores_transforms: bool = True
-    # True if the target has a kernel for the whole of attention.
-    has_attention: bool = False
+    # None if the target has no kernel for the whole of attention.
+    attention: AttentionLimits | None = None
     # The half types in which its contractions take their factors.
     narrow_factors: tuple[DType, ...] = ()
     # How many operations take as long as moving a byte, where that decides between two methods.

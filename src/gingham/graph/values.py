@@ -18,6 +18,8 @@ from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index, Shape
 
 _serials = itertools.count()
+# A value that a pass makes from another is numbered this far after it.
+JUST_AFTER = 1 / 1024
 
 
 def next_serial() -> int:

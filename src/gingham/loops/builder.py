@@ -177,6 +177,11 @@ class Builder:
 
     # Vectors
 
+    def repacked(self, vector: Reg, dtype: DType) -> Reg:
+        """The same bytes, as elements of another size."""
+        lanes = vector.lanes * vector.dtype.size // dtype.size
+        return self._emit("bitcast", dtype, lanes, (vector,))
+
     def splat(self, value: Reg, lanes: int) -> Reg:
         if value.lanes == lanes:
             return value
@@ -279,6 +284,12 @@ class Builder:
     def group_sum(self, value: Reg) -> Reg:
         """Sum a value over the task's threads. As with a barrier, all must reach it."""
         return self._emit_here("group_sum", value.dtype, 1, (value,), None)
+
+    def matrix_product(self, left: Reg, right: Reg, totals: Reg, instruction: Any) -> Reg:
+        """Add a product of matrices to `totals`. A whole team of threads must reach it."""
+        return self._emit_here(
+            "matrix_product", totals.dtype, totals.lanes, (left, right, totals), instruction
+        )
 
     def variable(self, initial: Reg) -> Variable:
         variable = Variable(len(self.function.variables), initial.dtype, initial.lanes)

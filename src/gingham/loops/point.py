@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TypeAlias
 
@@ -16,7 +16,7 @@ from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import Reg
 
 # The result of a kernel's reduction, or of each by its number.
-Totals: TypeAlias = Reg | Mapping[int, Reg]
+Totals: TypeAlias = Reg | Mapping[int, Reg] | Sequence[Reg]
 
 
 class Point:
@@ -129,7 +129,7 @@ class Point:
                     regs[expr] = self.load(expr.attr[0], expr.attr[1][0])
                 case "total":
                     assert totals
-                    regs[expr] = totals[expr.attr] if isinstance(totals, Mapping) else totals
+                    regs[expr] = totals if isinstance(totals, Reg) else totals[expr.attr]
                 case "cast" | "bitcast" | "from_float16" | "to_float16":
                     regs[expr] = builder.cast(args[0], expr.dtype, expr.op)
                 case op:

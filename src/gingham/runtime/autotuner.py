@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from gingham.disk_cache import DiskCache
 from gingham.errors import GinghamError
@@ -12,7 +12,7 @@ from gingham.runtime.counters import Counters, Detail
 from gingham.runtime.kernel_cache import KernelCache
 from gingham.runtime.pool import Pool
 from gingham.runtime.program import Plan, Program
-from gingham.schedule.trial import Trial
+from gingham.schedule.trial import Autotuner, Trial
 from gingham.targets.driver import Driver
 
 # The first run of a candidate may include compiling. It then runs until either bound is met.
@@ -21,14 +21,17 @@ ENOUGH_SECONDS = 0.05
 # A wait may be as coarse as a millisecond, so launches are repeated until a timing is this long.
 SHORTEST_SECONDS = 0.01
 MOST_REPEATS = 256
-_REJECTED = "rejected"
+_APPROVED, _REJECTED = "approved", "rejected"
+
+# Runs a candidate as many times in a row as it is told, and gives the seconds.
+Runner = Callable[[int], float]
 
 
 class Untuned:
     """An `Autotuner` that takes the first candidate."""
 
-    def __init__(self, rejected: Collection[str]) -> None:
-        self.rejected = rejected
+    def __init__(self, checker: Autotuner) -> None:
+        self.rejected, self.approves = checker.rejected, checker.approves
 
     def best(self, problem: str, names: Sequence[str], trial: Callable[[], Trial]) -> str | None:
         return names[0]
@@ -43,6 +46,7 @@ class DeviceAutotuner:
         self._own_counters = Counters(Detail.ALWAYS)
         self._kernels = KernelCache(driver, DiskCache(None), self._own_counters)
         self._winners: dict[str, str] = {}
+        self._verdicts: dict[str, bool] = {}
         self.rejected = set(self._recall(_REJECTED).split())
 
     def best(self, problem: str, names: Sequence[str], trial: Callable[[], Trial]) -> str | None:
@@ -51,7 +55,7 @@ class DeviceAutotuner:
         if winner not in names and self._seconds > 0:
             start = time.perf_counter()
             try:
-                times = self._hold(trial(), names)
+                times = self._hold(trial(), names, _best_time)
             except MemoryError:
                 return names[0]
             finally:
@@ -65,18 +69,28 @@ class DeviceAutotuner:
         self._winners[problem] = winner if winner in names else names[0]
         return self._winners[problem]
 
+    def approves(self, name: str, trial: Callable[[], Trial]) -> bool:
+        if name not in self._verdicts:
+            if not (verdict := self._recall(name)):
+                verdict = _APPROVED if self._hold(trial(), [name], _run_once) else _REJECTED
+                self._disk.write(self._key(name), verdict.encode())
+            self._verdicts[name] = verdict == _APPROVED
+        return self._verdicts[name]
+
     def _key(self, problem: str) -> str:
         return hashlib.sha256(f"{self._driver.identity}\ntuning {problem}".encode()).hexdigest()
 
     def _recall(self, problem: str) -> str:
         return (self._disk.read(self._key(problem)) or b"").decode()
 
-    def _hold(self, trial: Trial, names: Sequence[str]) -> dict[str, float]:
-        """Run a trial. Return the best time of each candidate that gives the right answer."""
+    def _hold(
+        self, trial: Trial, names: Sequence[str], timed: Callable[[Runner], float]
+    ) -> dict[str, float]:
+        """Run a trial. Return the time of each candidate that gives the right answer."""
         driver, pool = self._driver, Pool(self._driver)
         memory = [pool.allocate(ix.hint(b.numel) * b.dtype.size) for b in trial.buffers]
 
-        def runner(launches: Sequence[Launch]) -> Callable[[int], float]:
+        def runner(launches: Sequence[Launch]) -> Runner:
             program = Program(Plan(self._kernels.compiled(launches)), None, driver)
             inputs = [memory[slot] for slot in program.input_slots]
 
@@ -95,7 +109,7 @@ class DeviceAutotuner:
         compare, times = runner(trial.compare), {}
         for name in names:
             try:
-                seconds = _best_time(runner(trial.candidate(name)))
+                seconds = timed(runner(trial.candidate(name)))
             except GinghamError as error:
                 self._counters.log(Detail.EVENTS, f"tune: {name} cannot run: {error}")
                 continue
@@ -112,8 +126,12 @@ class DeviceAutotuner:
         self._disk.write(self._key(_REJECTED), " ".join(sorted(self.rejected)).encode())
 
 
-def _best_time(run: Callable[[int], float]) -> float:
-    """The least time of one run. `run` times as many in a row as it is told."""
+def _run_once(run: Runner) -> float:
+    return run(1)
+
+
+def _best_time(run: Runner) -> float:
+    """The least time of one run."""
     run(1)
     repeats = 1
     while (seconds := run(repeats)) < SHORTEST_SECONDS and repeats < MOST_REPEATS:

@@ -86,7 +86,7 @@ class PlanMaker:
 
     def untuned(self, graphs: Sequence[Graph]) -> list[Plan]:
         """Plan with each template's first choice, and build all the kernels together."""
-        return self._plans(graphs, Untuned(self._autotuner.rejected))
+        return self._plans(graphs, Untuned(self._autotuner))
 
     def _plans(self, graphs: Sequence[Graph], autotuner: Autotuner) -> list[Plan]:
         all_fused = [fuse_graph(graph, self.driver.limits, self._fusion) for graph in graphs]

@@ -28,3 +28,6 @@ class Autotuner(Protocol):
 
     def best(self, problem: str, names: Sequence[str], trial: Callable[[], Trial]) -> str | None:
         """Pick the fastest right candidate, if any. Without a trial, the first is taken."""
+
+    def approves(self, name: str, trial: Callable[[], Trial]) -> bool:
+        """True if the one candidate compiles and is right. That is never taken on trust."""

@@ -75,7 +75,7 @@ _ROWS = (
         finder="gingham.targets.opencl.probe:find_devices",
         driver="gingham.targets.opencl.driver:OpenCLDriver",
         packages=("pyopencl",),
-        features=("float64", "conversions", "half"),
+        features=("float64", "conversions", "matrices", "half"),
         is_deprecated_on_macos=True,
     ),
     Target(
@@ -83,7 +83,7 @@ _ROWS = (
         finder="gingham.targets.webgpu.probe:find_devices",
         driver="gingham.targets.webgpu.driver:WebGPUDriver",
         packages=("wgpu",),
-        features=FEATURES,
+        features=tuple(name for name in FEATURES if name != "matrices"),
     ),
 )
 TARGETS = {

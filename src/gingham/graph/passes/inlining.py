@@ -11,7 +11,7 @@ from gingham.graph.index import Shape
 from gingham.graph.kernel import axes_in
 from gingham.graph.limits import Limits
 from gingham.graph.passes.fusion import flat_index
-from gingham.graph.values import Computed, Contract, Map, Reduce, Value, sources_of
+from gingham.graph.values import Computed, Contract, Input, Map, Reduce, Value, sources_of
 
 # Longer chains are cut, which bounds the time to plan and compile a kernel.
 MAX_DEPTH = 24
@@ -26,9 +26,8 @@ LARGE_BYTES = 512 << 10
 MOST_REPEATS = 4
 # It may have this many nodes, all of which take one or two instructions.
 QUICK_NODES = 20
-_WIDENINGS, _ROUNDINGS = {"from_bfloat16", "from_float16"}, {"to_bfloat16", "to_float16"}
 _QUICK_OPS = ex.COMPARISONS | {"load", "const", "scalar", "index", "cast", "select", "and", "or"}
-_QUICK_OPS |= {"add", "sub", "mul", "neg", "min", "max"} | _WIDENINGS
+_QUICK_OPS |= {"add", "sub", "mul", "neg", "min", "max"} | ex.WIDENINGS
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,8 @@ def _choose_stored(
             own = _as_root(value)
         stored.update(value.needed_in_memory(body))
         if isinstance(value, Contract | Attend):
-            stored.update(sources_of(body))
+            # Dropout's seed is not worth a launch.
+            stored.update(x for x in sources_of(body) if isinstance(value, Contract) or x.rank)
         for source, indices in ex.loads_in([body]):
             for (root, position), use in own.items():
                 mapping = {} if value in stored else value.binding(position)
@@ -120,12 +120,20 @@ def _worth_inlining(value: Map, body: Expr, uses: _Uses) -> bool:
     if len(uses) > MAX_COPIES:
         return False
     # Halves are kept in 16 bits: each reader widens them, and a product's epilogue rounds them.
-    if body.op == "load" or (body.op in _WIDENINGS and body.args[0].op == "load"):
+    if body.op == "load" or (body.op in ex.WIDENINGS and body.args[0].op == "load"):
         return True
-    if body.op in _ROUNDINGS and _is_from_product(value, body):
+    if body.op in ex.ROUNDINGS and _is_from_product(value, body):
         return False
+    # Autocast's copy of a bias is not worth a launch.
+    if body.op in ex.ROUNDINGS and len(value.axes) == 1 and _is_small_input(body.args[0]):
+        return True
     evaluations = sum(use.evaluations for use in uses.values())
     return evaluations <= ix.hint(value.numel) * (PADDING_SLACK if len(uses) == 1 else 1)
+
+
+def _is_small_input(node: Expr) -> bool:
+    source = node.attr[0] if node.op == "load" else None
+    return isinstance(source, Input) and ix.hint(source.numel) * source.dtype.size < LARGE_BYTES
 
 
 def _is_from_product(value: Value, body: Expr) -> bool:

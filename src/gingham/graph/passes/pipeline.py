@@ -37,8 +37,7 @@ def fuse_graph(graph: Graph, limits: Limits, fusion: bool = True) -> Fused:
     roots = [output.value for output in graph.outputs + graph.shown] + flags
     if fusion:
         bodies = definitions(roots, limits)
-        for dtype in limits.narrow_factors:
-            bodies = with_narrow_factors(bodies, roots, dtype)
+        bodies = with_narrow_factors(bodies, roots, limits)
         stored, copies = recompute(inline(bodies, roots, limits), set(roots), limits.roomy_bytes)
         # A copy that joined its operand's kernel would be made early again.
         groups = fuse(stored, {*flags, *copies}, limits, graph.pauses)
@@ -69,6 +68,6 @@ def fuse_graph(graph: Graph, limits: Limits, fusion: bool = True) -> Fused:
 
 def _as_defined(value: Value, array: Array) -> tuple[Value, Array]:
     """Attention's own results stand for the ordinary values that define them."""
-    if not isinstance(value, Attend):
+    if not isinstance(value, Attend) or value.rounding:
         return value, array
     return value.defined, Array(array.buffer, value.defined.shape, value.strides)

@@ -143,7 +143,10 @@ class Placement:
             elif isinstance(value, Attend):
                 roles = value.roles
                 reduction = Reduction("add", roles.axes, made[value], False, attention=roles)
-                made[value] = ex.node("total", value.dtype, attr=value.number)
+                total = ex.node("total", stage.body.dtype, attr=value.number)
+                made[value] = (
+                    ex.node(value.rounding, value.dtype, (total,)) if value.rounding else total
+                )
             if value in self._kept or self._readers[value] - {group}:
                 combine = value.combine if isinstance(value, Scatter) else None
                 stores.append(Store(self.array(value), stage.indices, made[value], combine))

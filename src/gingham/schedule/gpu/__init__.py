@@ -1,6 +1,7 @@
 """The GPU family, which OpenCL and WebGPU share. A task is a group of threads."""
 
 import sys
+from collections import deque
 from collections.abc import Iterable
 from functools import partial
 
@@ -8,6 +9,7 @@ from gingham.graph.kernel import Buffer, Kernel
 from gingham.graph.limits import Limits
 from gingham.graph.passes.pipeline import Fused
 from gingham.loops.ir import Launch
+from gingham.schedule.gpu.attention import schedule_attention
 from gingham.schedule.gpu.contraction import schedule_contraction
 from gingham.schedule.gpu.gating import gated
 from gingham.schedule.gpu.halves import expanded, with_wide_factors
@@ -52,13 +54,26 @@ def _launches(work: Iterable[Launch | Kernel], gpu: GPUSpec, autotuner: Autotune
     """Schedule each kernel by its template, which may leave more kernels before and after."""
     finish = partial(_launches, gpu=gpu, autotuner=autotuner)
     launches = []
-    for item in work:
+    waiting = deque(work)
+    while waiting:
+        item = waiting.popleft()
         if isinstance(item, Launch):
             launches.append(_with_constants(_with_pages(item, gpu.limits)))
+        elif item.reduction and item.reduction.attention:
+            launches += finish([schedule_attention(item, gpu)])
         elif item.reduction and item.reduction.stencil:
             launches += finish(schedule_winograd(with_wide_factors(item, gpu), gpu))
         elif item.reduction and item.reduction.is_contraction:
-            launches += finish(schedule_contraction(item, gpu, autotuner, finish))
+            following = waiting[0] if waiting else None
+            if (
+                isinstance(following, Kernel)
+                and following.reduction
+                and following.reduction.is_plain
+            ):
+                waiting.popleft()
+            else:
+                following = None
+            launches += finish(schedule_contraction(item, following, gpu, autotuner, finish))
         elif item.reduction and item.reduction.is_narrow:
             launches += finish([with_wide_factors(item, gpu)])
         elif item.reduction:

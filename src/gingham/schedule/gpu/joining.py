@@ -45,7 +45,7 @@ def _take(waiting: list[Kernel], join: Callable[[Kernel], Joined | None]) -> Joi
 
 def _is_plain_reduction(kernel: Kernel) -> bool:
     reduction = kernel.reduction
-    return bool(reduction and not (reduction.is_contraction or reduction.is_narrow))
+    return bool(reduction and reduction.is_plain)
 
 
 def with_siblings(kernels: list[Kernel], limits: Limits) -> list[Kernel]:

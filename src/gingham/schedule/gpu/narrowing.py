@@ -12,7 +12,9 @@ NARROW_REACH = 1 << 29
 
 
 def index_dtype(kernel: Kernel) -> DType:
-    sizes = [points(kernel.axes), points(kernel.steps)]
+    # Attention's axes are never walked as one.
+    is_attention = kernel.reduction and kernel.reduction.attention
+    sizes = [] if is_attention else [points(kernel.axes), points(kernel.steps)]
     sizes += [buffer.numel for buffer, _ in kernel.reads() + kernel.writes()]
     for node in ex.walk(kernel.expressions):
         if node.op == "index" and (ends := ix.bounds(node.attr)):

@@ -95,11 +95,7 @@ class RowKernel:
         reduction = kernel.reduction
         if points(kernel.all_axes) != points(self.axes + self.steps):
             return None
-        if reduction and (
-            reduction.is_contraction
-            or reduction.is_narrow
-            or points(kernel.axes) != points(self.axes)
-        ):
+        if reduction and not (reduction.is_plain and points(kernel.axes) == points(self.axes)):
             return None
         mapping = position_at(dense_address(self.axes + self.steps), kernel.all_axes)
         per_row = [mapping[axis] for axis in kernel.axes] if reduction else []

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from gingham.errors import GinghamError
 from gingham.graph.dtypes import bfloat16, float16
-from gingham.graph.limits import Limits
+from gingham.graph.limits import AttentionLimits, Limits
+from gingham.schedule.gpu.matrix_unit import MatrixUnit
 
 
 class Tile(NamedTuple):
@@ -85,6 +86,7 @@ class GPUSpec:
     writes_lanes: bool = True
     # Which of `from_float16` and `to_float16` the target has as instructions.
     conversions: tuple[str, ...] = ()
+    matrix_unit: MatrixUnit | None = None
 
     @property
     def is_cpu(self) -> bool:
@@ -106,7 +108,16 @@ def describe_gpu(
     fill = known.threads_per_unit * (units or known.usual_units)
     lanes = limits.lanes if profile == "cpu" else GPU_LANES
     narrow = () if profile == "cpu" else (float16, bfloat16)
-    limits = replace(limits, narrow_factors=narrow, flops_per_byte=known.flops_per_byte)
+    # A row has four threads. Wider heads would not fit in their registers, and a longer walk
+    # would bring one workgroup near Windows' watchdog.
+    attention = AttentionLimits(12, 128, 1 << 15, fill // 4, takes_float64=False, takes_halves=True)
+    limits = replace(
+        limits,
+        narrow_factors=narrow,
+        flops_per_byte=known.flops_per_byte,
+        # The kernel saves bytes with more arithmetic, which does not pay on a processor.
+        attention=attention if known.flops_per_byte else None,
+    )
     return GPUSpec(profile, threads, local_bytes, fill, lanes, limits)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gingham.graph.dtypes import bfloat16
 from gingham.graph.kernel import Buffer
-from gingham.graph.limits import Limits
+from gingham.graph.limits import AttentionLimits, Limits
 from gingham.graph.passes.pipeline import Fused
 from gingham.loops.ir import Function, Launch, ScalarArgument
 from gingham.schedule import cpu
@@ -71,7 +71,7 @@ class LLVMDriver:
             memory.ALIGNMENT,
             winograd_channels=16,
             stores_transforms=False,
-            has_attention=True,
+            attention=AttentionLimits(fewest_queries=12),
             narrow_factors=(bfloat16,),
         )
         self._compiler = Compiler(processor, self._blas)

@@ -23,6 +23,7 @@ from gingham.targets.driver import BoundLaunch, Bytes
 from gingham.targets.gpu.arguments import ALIGNMENT, WordLayout, WordTable
 from gingham.targets.gpu.driver import MAX_SCALARS, SECTOR_LANES, GPUDriver, profile_of
 from gingham.targets.gpu.watchdog import Watchdog
+from gingham.targets.opencl.matrices import unit_of
 from gingham.targets.opencl.pinned import PinnedBlocks
 from gingham.targets.opencl.printer import KERNEL_NAME, WORDS_PER_ARGUMENT, Printer, word_layout
 from gingham.targets.registry import Found
@@ -118,6 +119,8 @@ class OpenCLDriver(GPUDriver):
         spec = describe_gpu(profile, threads, device.local_mem_size, units, limits)
         if "conversions" not in off:
             spec = replace(spec, conversions=("from_float16", "to_float16"))
+        if "matrices" not in off:
+            spec = replace(spec, matrix_unit=unit_of(device))
         super().__init__(spec, device.global_mem_size)
         self._options = ["-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:

@@ -9,6 +9,7 @@ from gingham.loops import ir
 from gingham.loops.alignment import aligned_indices
 from gingham.loops.ir import MemRef, Reg
 from gingham.targets.gpu.arguments import ALIGNMENT, WordLayout
+from gingham.targets.opencl import matrices
 from gingham.targets.spellings import ARITHMETIC, BITWISE, C_FUNCTIONS, COMPARISONS
 
 # The driver defines it, since a program holds many kernels.
@@ -80,6 +81,7 @@ class Printer:
         self._layout = word_layout(function)
         self._multiples = aligned_indices(function)
         self._lines: list[str] = []
+        self._preamble = ""
         self._written = {x.memory for x in ir.statements(function.body) if isinstance(x, ir.Write)}
 
     def text(self) -> str:
@@ -102,7 +104,7 @@ class Printer:
         lines += [f"  {_type(v.dtype, v.lanes)} {v};" for v in function.variables]
         self._block(function.body, "  ")
         size = f"__attribute__((reqd_work_group_size({function.threads}, 1, 1)))"
-        head = f"kernel {size} void {KERNEL_NAME}({', '.join(parameters)}) {{"
+        head = f"{self._preamble}kernel {size} void {KERNEL_NAME}({', '.join(parameters)}) {{"
         return "\n".join([head, *lines, "}", ""])
 
     def _space(self, memory: MemRef) -> str:
@@ -132,6 +134,13 @@ class Printer:
                     held = f"{_type(int16, lanes)} {statement}_bits = {name(bits)}"
                     load = f"{_vector('vload_half', lanes)}(0, (half *)&{statement}_bits)"
                     lines.append(f"{indent}{held}; {_type(float32, lanes)} {statement} = {load};")
+                case Reg(op="matrix_product", args=(left, right, totals), attr=(unit, half)):
+                    self._preamble = matrices.preamble(unit)
+                    added = matrices.accumulation(
+                        unit, half, name(left), name(right), str(statement)
+                    )
+                    declared = f"{_type(float32, totals.lanes)} {statement} = {name(totals)}"
+                    lines.append(f"{indent}{declared}; {added}")
                 case Reg(dtype=dtype, lanes=lanes):
                     declared = f"{_type(dtype, lanes)} {statement}"
                     lines.append(f"{indent}{declared} = {self._value(statement)};")

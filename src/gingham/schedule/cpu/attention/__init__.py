@@ -8,7 +8,6 @@ from gingham.schedule.cpu.spec import CPUSpec
 
 
 def schedule_attention(kernel: Kernel, cpu: CPUSpec) -> list[Launch | Kernel]:
-    assert kernel.reduction and kernel.reduction.attention
-    if kernel.reduction.attention.is_gradient:
+    if kernel.attention.is_gradient:
         return Backward(kernel, cpu).launches()
     return [Forward(kernel, cpu).launch()]

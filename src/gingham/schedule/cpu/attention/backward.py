@@ -12,8 +12,9 @@ from gingham.graph.attention import GRAD_KEY, GRAD_QUERY, GRAD_SCORES, GRAD_VALU
 from gingham.graph.index import Axis
 from gingham.graph.kernel import Buffer, Kernel, Reduction, Store, points
 from gingham.loops.builder import Int
-from gingham.loops.ir import Launch, Reg, size_label
+from gingham.loops.ir import Launch, Reg
 from gingham.loops.point import Point
+from gingham.schedule.attention import flops_of, label_of
 from gingham.schedule.cpu.attention.blocks import STRIP, Blocks, Pair, Run
 from gingham.schedule.cpu.attention.matrices import Matrix
 from gingham.schedule.cpu.spec import CPUSpec
@@ -57,11 +58,7 @@ class Backward(Blocks):
         for item in builder.loop(self.position[self._part], count, int(self._part.extent)):
             self.position |= unflatten(builder, item, self._work)
             self._take(self.query_block(self.position[self.query_blocks]))
-        sizes = size_label([points(roles.axes[:-3]), roles.key.extent, self.depth])
-        return [
-            builder.finish(f"attention gradient {sizes}", points(grid), self.flops(3, 2)),
-            *sums,
-        ]
+        return [builder.finish(label_of(roles), points(grid), flops_of(roles, 3, 2)), *sums]
 
     def _split(self, number: int) -> Kernel:
         """Send a result to each part's own memory. Return the kernel that adds the parts."""

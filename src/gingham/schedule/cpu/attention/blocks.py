@@ -9,7 +9,7 @@ from gingham.graph import index as ix
 from gingham.graph.attention import Terms
 from gingham.graph.dtypes import int32
 from gingham.graph.expr import Expr, select
-from gingham.graph.index import Axis, Index
+from gingham.graph.index import Axis
 from gingham.graph.kernel import Kernel, points
 from gingham.loops.builder import Builder, Int
 from gingham.loops.functions import softmax_weight
@@ -46,8 +46,7 @@ class Blocks:
     """Emits one task. Scores lie transposed, so a softmax never combines a vector's lanes."""
 
     def __init__(self, kernel: Kernel, cpu: CPUSpec, may_skip: bool = True) -> None:
-        assert kernel.reduction and kernel.reduction.attention
-        self.roles, self.terms = kernel.reduction.attention, Terms(*kernel.term.args)
+        self.roles, self.terms = kernel.attention, Terms(*kernel.term.args)
         self.builder, self.dtype = Builder(), kernel.term.dtype
         self.hidden = self.builder.const(-math.inf, self.dtype)
         self.matrices = Matrices(self.builder, self.dtype, cpu)
@@ -66,11 +65,6 @@ class Blocks:
         self.scores = self.matrices.new(self.block_keys, STRIP)
         self._has_bias, self._may_skip = not self.terms.bias.is_const(0), may_skip
 
-    def flops(self, along_keys: int, along_values: int) -> Index:
-        """The work of so many products of each kind, without what a causal mask saves."""
-        lengths = along_keys * self.depth + along_values * self.width
-        return 2 * points(self.roles.axes[:-2]) * lengths // (1 + self.roles.is_causal)
-
     def operand(self, number: int) -> Expr:
         return ex.node("total", self.dtype, attr=number)
 
@@ -78,7 +72,7 @@ class Blocks:
         """A formula of `operand`s, for a vector of queries and one key."""
         position = self.position | {self.roles.query: query, self.roles.key: key}
         point = Point(self.builder, position, self.roles.query, self.matrices.lanes)
-        return point.values([formula], dict(enumerate(operands)))[0]
+        return point.values([formula], operands)[0]
 
     def exp(self, x: Reg) -> Reg:
         return self.evaluate(softmax_weight(self.operand(0)), 0, 0, x)

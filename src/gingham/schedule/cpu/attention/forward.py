@@ -4,8 +4,9 @@ import math
 
 from gingham.graph.attention import INVERSE_SUM, RESULT, SHIFT
 from gingham.graph.kernel import Kernel, points
-from gingham.loops.ir import Launch, Reg, size_label
+from gingham.loops.ir import Launch, Reg
 from gingham.loops.point import Point
+from gingham.schedule.attention import flops_of, label_of
 from gingham.schedule.cpu.attention.blocks import STRIP, Blocks, Pair, Run
 from gingham.schedule.cpu.spec import CPUSpec
 from gingham.schedule.positions import unflatten
@@ -37,8 +38,7 @@ class Forward(Blocks):
                 self._add_values(pair)
         for offset, strip in self.strips(block):
             self._finish(offset, strip)
-        label = f"attention {size_label([points(roles.axes[:-3]), roles.key.extent, self.depth])}"
-        return builder.finish(label, points(grid), self.flops(1, 1))
+        return builder.finish(label_of(roles), points(grid), flops_of(roles, 1, 1))
 
     def _shift(self, maximum: Reg) -> Reg:
         """A row that is hidden throughout has no weight at all."""

@@ -66,7 +66,10 @@ class DirectProduct:
         shapes = [(min(self._accumulators // n, 12, rows), n * self._lanes) for n in widths]
         return sorted((Tile(m, n, 1, m, n) for m, n in shapes), key=cost)[:2]
 
-    def schedule(self, tile: Tile) -> list[Launch | Kernel]:
+    def schedule(self, tile: Tile, following: Kernel | None = None) -> list[Launch | Kernel]:
+        return [*self._scheduled(tile), *filter(None, [following])]
+
+    def _scheduled(self, tile: Tile) -> list[Launch | Kernel]:
         column, row = self._column, Axis("row", points(self._rows))
         panel = Axis("panel", ix.ceil_div(column.extent, tile.columns))
         lane = Axis("lane", tile.columns)

@@ -34,7 +34,8 @@ class Factor:
         return points(self.side)
 
     def is_contiguous_along(self, axes: Sequence[Axis]) -> bool:
-        return ix.stride_along(main_load(self.load)[1], axes[-1]) == 1
+        loads = ex.loads_in([self.load])
+        return any(ix.stride_along(address, axes[-1]) == 1 for _, (address,) in loads[:1])
 
     def is_worth_copying(self, batch: Sequence[Axis], steps: Sequence[Axis]) -> bool:
         """True if a copy would help, as for a filter with its taps innermost, but no image."""

@@ -12,7 +12,7 @@ from gingham.graph import index as ix
 from gingham.graph.index import Axis
 from gingham.graph.kernel import as_stored, as_widened, points
 from gingham.loops.builder import Builder, Int
-from gingham.loops.ir import Reg
+from gingham.loops.ir import MemRef, Reg
 from gingham.loops.point import Point
 from gingham.schedule.gpu import grid
 from gingham.schedule.gpu.contraction.factor import Factor
@@ -44,16 +44,22 @@ class Share:
         return self.size // (self.own // self.run)
 
 
-class _Steps:
+class StepCounter:
     """A thread's position among the steps. It advances by carries, with no division in the loop."""
 
     def __init__(
-        self, builder: Builder, axes: Sequence[Axis], share: Share, offset: Reg, lanes: int
+        self,
+        builder: Builder,
+        axes: Sequence[Axis],
+        first_step: Reg,
+        depth: int,
+        offset: Reg,
+        lanes: int,
     ) -> None:
         self._builder, self._axes, self._lanes = builder, axes, lanes
-        self._offset, self._depth = offset, share.depth // lanes
+        self._offset, self._depth = offset, depth // lanes
         self._counted = grid.in_vectors(axes, lanes)
-        start = unflatten(builder, self._number(share.first_step), self._counted)
+        start = unflatten(builder, self._number(first_step), self._counted)
         self._digits = [builder.variable(builder.reg(start[axis])) for axis in self._counted]
         self._stride = unflatten(builder, self._depth, self._counted)
 
@@ -83,14 +89,37 @@ class _Steps:
         return dict(zip(self._axes, digits, strict=True))
 
 
+def load_in_tile(
+    builder: Builder,
+    factor: Factor,
+    first_place: Reg,
+    size: int,
+    position: Position,
+    number: Int,
+    width: int,
+    along: Axis,
+    lanes: int,
+) -> Reg:
+    """Load from run `number`, of `width` places, in a tile of `size` places."""
+    count = points(grid.in_vectors(factor.side, width))
+    flat = builder.add(builder.divmod(first_place, width)[0], number)
+    if count % (size // width) != 0:
+        flat = builder.op("min", flat, builder.size(count - 1))
+    here = position | grid.vector_position(builder, flat, factor.side, width)
+    return Point(builder, here, along, lanes).values([as_stored(factor.load)])[0]
+
+
 class StagedFactor(ABC):
     """All the pieces that one thread fetches are at the same step."""
 
-    _steps: _Steps
+    steps_together = 1
+    _steps: StepCounter
 
-    def __init__(self, builder: Builder, factor: Factor, share: Share, lanes: int) -> None:
+    def __init__(
+        self, builder: Builder, factor: Factor, share: Share, lanes: int, memory: MemRef | None
+    ) -> None:
         self._builder, self._factor, self._share, self._lanes = builder, factor, share, lanes
-        self._memory = builder.local(as_widened(factor.load).dtype, self._count())
+        self._memory = memory or builder.local(as_widened(factor.load).dtype, self._count())
         zero = builder.const(0, as_stored(factor.load).dtype, lanes)
         pieces = share.size * share.depth // (lanes * builder.function.threads)
         self._held = [builder.variable(zero) for _ in range(pieces)]
@@ -115,14 +144,12 @@ class StagedFactor(ABC):
             self._write(number, value)
 
     def _load(self, position: Position, place: Int, width: int, along: Axis, lanes: int) -> Reg:
-        """Load from the `place`th run of `width` places in the tile."""
-        builder, side = self._builder, self._factor.side
-        count = points(grid.in_vectors(side, width))
-        flat = builder.add(builder.divmod(self._share.first_place, width)[0], place)
-        if count % (self._share.size // width) != 0:
-            flat = builder.op("min", flat, builder.size(count - 1))
-        here = position | grid.vector_position(builder, flat, side, width)
-        return Point(builder, here, along, lanes).values([as_stored(self._factor.load)])[0]
+        tile = self._factor, self._share.first_place, self._share.size
+        return load_in_tile(self._builder, *tile, position, place, width, along, lanes)
+
+    def steps_at(self, place: Reg) -> list[Reg]:
+        indices = (self._builder.add(place, n * self._pitch) for n in range(self._share.depth))
+        return [self._builder.load(self._memory, index) for index in indices]
 
     def _read(self, index: Reg, lanes: int, lane: int) -> Reg:
         if index not in self._vectors:
@@ -149,11 +176,16 @@ class _BySide(StagedFactor):
     """A piece is some neighbouring places, which are loaded together if they can be."""
 
     def __init__(
-        self, builder: Builder, factor: Factor, steps: Sequence[Axis], share: Share
+        self,
+        builder: Builder,
+        factor: Factor,
+        steps: Sequence[Axis],
+        share: Share,
+        memory: MemRef | None,
     ) -> None:
         threads, is_dense = builder.function.threads, factor.is_contiguous_along(factor.side)
         super().__init__(
-            builder, factor, share, min(GPU_LANES, share.size * share.depth // threads)
+            builder, factor, share, min(GPU_LANES, share.size * share.depth // threads), memory
         )
         self._width = grid.dividing_lanes(factor.side[-1].extent, self._lanes) if is_dense else 1
         per_step = threads // share.depth
@@ -162,7 +194,7 @@ class _BySide(StagedFactor):
             first, self._step = builder.divmod(builder.thread(), share.depth)
         else:
             self._step, first = builder.divmod(builder.thread(), per_step)
-        self._steps = _Steps(builder, steps, share, self._step, 1)
+        self._steps = StepCounter(builder, steps, share.first_step, share.depth, self._step, 1)
         self._places = [builder.add(first, n * per_step) for n in range(len(self._held))]
 
     def _piece(self, number: int, position: Position) -> Reg:
@@ -186,12 +218,17 @@ class _BySteps(StagedFactor):
     """A piece is four steps at one place. It is transposed as it is written."""
 
     def __init__(
-        self, builder: Builder, factor: Factor, steps: Sequence[Axis], share: Share
+        self,
+        builder: Builder,
+        factor: Factor,
+        steps: Sequence[Axis],
+        share: Share,
+        memory: MemRef | None,
     ) -> None:
-        super().__init__(builder, factor, share, GPU_LANES)
+        super().__init__(builder, factor, share, GPU_LANES, memory)
         per_line = share.depth // GPU_LANES
         first, vector = builder.divmod(builder.thread(), per_line)
-        self._steps = _Steps(builder, steps, share, vector, GPU_LANES)
+        self._steps = StepCounter(builder, steps, share.first_step, share.depth, vector, GPU_LANES)
         self._along, self._step = steps[-1], builder.mul(vector, GPU_LANES)
         apart = builder.function.threads // per_line
         self._lines = [builder.add(first, n * apart) for n in range(len(self._held))]
@@ -215,6 +252,8 @@ class StepsInnermost(_BySteps):
     ones, so that neighbouring threads read neighbouring lines, which are in different banks.
     """
 
+    steps_together = GPU_LANES
+
     def _count(self) -> int:
         return self._share.size * (self._share.depth + PADDING)
 
@@ -236,15 +275,34 @@ class StepsInnermost(_BySteps):
         further = (within * share.size + run * share.gap) // share.run * (share.depth + PADDING)
         return self._read(self._index(share.slot, further + step - lane), GPU_LANES, lane)
 
+    def steps_at(self, place: Reg) -> list[Reg]:
+        builder, share = self._builder, self._share
+        run, within = builder.divmod(place, share.run)
+        line = builder.add(builder.mul(within, share.size // share.run), run)
+        indices = (self._index(line, step) for step in range(0, share.depth, GPU_LANES))
+        vectors = [builder.load(self._memory, index, GPU_LANES) for index in indices]
+        return [builder.extract(vector, lane) for vector in vectors for lane in range(GPU_LANES)]
+
+
+def staged_count(size: int, depth: int) -> int:
+    """The elements of local memory that hold a tile, whichever way it lies."""
+    return size * depth + PADDING * max(size, depth)
+
 
 def staged(
-    builder: Builder, factor: Factor, steps: tuple[Axis, ...], share: Share, gpu: GPUSpec
+    builder: Builder,
+    factor: Factor,
+    steps: tuple[Axis, ...],
+    share: Share,
+    gpu: GPUSpec,
+    memory: MemRef | None = None,
 ) -> StagedFactor:
+    """The way that suits the factor's layout. Without `memory`, it gets local memory of its own."""
     factor, steps = factor.merged(steps)
     side = factor.side
     is_dense = factor.is_contiguous_along(side) and ix.hint(side[-1].extent) >= GPU_LANES
     has_vectors = factor.is_contiguous_along(steps) and steps[-1].extent % GPU_LANES == 0
     fills_vectors = share.size * share.depth >= GPU_LANES * builder.function.threads
     if is_dense or not (has_vectors and fills_vectors):
-        return _BySide(builder, factor, steps, share)
-    return (_BySteps if gpu.writes_lanes else StepsInnermost)(builder, factor, steps, share)
+        return _BySide(builder, factor, steps, share, memory)
+    return (_BySteps if gpu.writes_lanes else StepsInnermost)(builder, factor, steps, share, memory)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
-from gingham.graph.dtypes import boolean, float32, int32, uint32
+from gingham.graph.dtypes import DType, boolean, float32, int16, int32, uint32
 from gingham.graph.expr import Expr
 from gingham.graph.index import Axis, Index
 from gingham.graph.kernel import (
@@ -24,26 +24,48 @@ from gingham.loops.ir import Launch
 from gingham.schedule.trial import Trial
 
 Finish: TypeAlias = Callable[[Iterable[Launch | Kernel]], list[Launch]]
+# Schedules a kernel in the way that has this name.
+Candidate: TypeAlias = Callable[[Kernel, str], list[Launch]]
 
+# No sum comes near it.
+_SPOILT = 2.0**40
 # The answer is checked at this many places, since a plain reduction is slow.
 SAMPLES = 1 << 14
 # A prime: samples then fall on every place within a tile.
 _SCRAMBLE = 7919
 
 
+def trial_of_unit(half: DType, candidate: Candidate, finish: Finish) -> Trial:
+    """A product for a matrix unit, with one factor so small that float16's would be subnormal."""
+    row, column, step = map(Axis, ("row", "column", "step"), (72, 88, 104))
+    left, right = (
+        ex.load(Buffer(int16, points([side, step])), (dense_address([side, step]),), half)
+        for side in (row, column)
+    )
+    reduction = Reduction("add", (step,), ex.node("mul", float32, (left, right)), True)
+    return make_trial(Kernel((row, column), reduction, ()), candidate, finish, False, 2.0**-24)
+
+
 def make_trial(
-    kernel: Kernel, candidate: Callable[[Kernel, str], list[Launch]], finish: Finish
+    kernel: Kernel, candidate: Candidate, finish: Finish, is_exact: bool, scale: float = 1
 ) -> Trial:
+    """Unless `is_exact`, answers are rounded to integers first: RDNA 3's matrix unit is off in the
+    last place even for these. The first factor is multiplied by `scale`.
+    """
     reduction = kernel.reduction
     assert reduction
     factors, outputs = list(map(main_load, reduction.body.args)), points(kernel.axes)
+    types = [x.dtype if x.dtype.is_half else float32 for x in reduction.body.args]
     sample = Axis("sample", min(ix.hint(outputs), SAMPLES))
-    sizes = [*(buffer.numel for buffer, _ in factors), outputs, sample.extent]
-    left, right, found, wanted = (Buffer(float32, n, slot) for slot, n in enumerate(sizes))
-    differs = Buffer(boolean, 1, len(sizes))
+    left, right = (
+        Buffer(int16 if dtype.is_half else dtype, buffer.numel, slot)
+        for slot, ((buffer, _), dtype) in enumerate(zip(factors, types, strict=True))
+    )
+    found, wanted = Buffer(float32, outputs, 2), Buffer(float32, sample.extent, 3)
+    differs = Buffer(boolean, 1, 4)
 
-    loads = (ex.load(b, (at,), float32) for b, (_, at) in zip((left, right), factors, strict=True))
-    reduction = replace(reduction, body=ex.call("mul", *loads))
+    loads = map(ex.load, (left, right), ((at,) for _, at in factors), types)
+    reduction = replace(reduction, body=ex.node("mul", float32, tuple(loads)))
     address = dense_address(kernel.axes)
     plain = Kernel(kernel.axes, reduction, (Store(found, (address,), reduction.total),))
 
@@ -53,11 +75,16 @@ def make_trial(
     untiled = Reduction("add", reduction.axes, ex.substitute(reduction.body, position), False)
     answer = Kernel((sample,), untiled, (Store(wanted, (sample.index,), untiled.total),))
 
-    unequal = ex.load(found, (place,), float32).ne(ex.load(wanted, (sample.index,), float32))
+    total = ex.load(found, (place,), float32)
+    total = total if is_exact else ex.call("round", total * (1 / scale)) * scale
+    unequal = total.ne(ex.load(wanted, (sample.index,), float32))
     search = Reduction("max", (sample,), unequal, False)
     verdict = Kernel((), search, (Store(differs, (0,), search.total),))
-    spoil = _filled(found, lambda _: ex.const(0.5, float32))
-    operands = (_filled(left, _small_integer), _filled(right, lambda at: _small_integer(at + 1)))
+    spoil = _filled(found, float32, lambda _: ex.const(_SPOILT, float32))
+    operands = (
+        _filled(left, types[0], lambda at: _small_integer(at) * scale),
+        _filled(right, types[1], lambda at: _small_integer(at + 1)),
+    )
     return Trial(
         [left, right, found, wanted, differs],
         finish([*operands, answer, spoil]),
@@ -67,9 +94,12 @@ def make_trial(
     )
 
 
-def _filled(buffer: Buffer, element: Callable[[Index], Expr]) -> Kernel:
+def _filled(buffer: Buffer, dtype: DType, element: Callable[[Index], Expr]) -> Kernel:
     axis = Axis("element", buffer.numel)
-    return Kernel((axis,), None, (Store(buffer, (axis.index,), element(axis.index)),))
+    value = element(axis.index)
+    if dtype.is_half:
+        value = functions.expand(ex.node(f"to_{dtype}", int16, (value,)))
+    return Kernel((axis,), None, (Store(buffer, (axis.index,), value),))
 
 
 def _small_integer(position: Index) -> Expr:
