@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ HERE = Path(__file__).parent
 TOOLS = ROOT / ".stand-ins/compilers"
 LIBRARIES = TOOLS / "root/usr/lib"
 OPTIONS = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"]
-CLANG = ["clang-15", "-x", "cl", "-cl-std=CL1.2", "-O3", "-S", *OPTIONS]
+CLANG = ["clang-19", "-x", "cl", "-cl-std=CL1.2", "-O3", "-S", *OPTIONS]
 # A compiler takes longer to start than to compile a small kernel.
 KERNELS_IN_A_FILE = 24
 
@@ -25,12 +26,22 @@ class Compiled(NamedTuple):
     registers: int = 0
     # Of all the instructions in the loop that has the most multiply-adds.
     fma_share: float = 0
+    # The matrix instructions and all the instructions, in the loop that has the most of those.
+    matrix_loop: tuple[int, int] = (0, 1)
 
 
-def _fma_share(loops, pattern):
-    counts = [(sum(bool(re.match(pattern, op)) for op in ops), len(ops)) for ops in loops]
-    fmas, total = max(counts, key=lambda count: (count[0], -count[1]), default=(0, 1))
-    return fmas / total
+def _counted(loops, fma_pattern, matrix_pattern):
+    def busiest(pattern):
+        counts = [(sum(bool(re.match(pattern, op)) for op in ops), len(ops)) for ops in loops]
+        return max(counts, key=lambda count: (count[0], -count[1]), default=(0, 1))
+
+    loops = list(loops)
+    fmas, total = busiest(fma_pattern)
+    return fmas / total, busiest(matrix_pattern)
+
+
+def _linking(library):
+    return ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", library]
 
 
 def _amd_loops(assembly):
@@ -49,10 +60,20 @@ def for_amd(file, chip):
     libraries = next(LIBRARIES.glob("**/ocml.bc")).parent
     target = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={chip}"]
     listing = file.with_suffix(".s")
-    run_program(*CLANG, *target, f"--rocm-device-lib-path={libraries}", file, "-o", listing)
+    # The libraries predate RDNA 3, and nothing that kernels call differs from RDNA 2's.
+    version, wide = ("1030", "off") if len(chip) > len("gfx803") else (chip[3:], "on")
+    names = ["opencl", "ocml", "ockl", f"oclc_isa_version_{version}", "oclc_abi_version_500"]
+    names += [f"oclc_{x}_off" for x in ("daz_opt", "unsafe_math", "finite_only")]
+    names += ["oclc_correctly_rounded_sqrt_on", f"oclc_wavefrontsize64_{wide}"]
+    linked = [word for name in names for word in _linking(libraries / f"{name}.bc")]
+    run_program(*CLANG, *target, "-nogpulib", *linked, file, "-o", listing)
     pattern = r"^k\d+:(.*?); Kernel info:.*?; NumVgprs: (\d+).*?; ScratchSize: (\d+)"
     return [
-        Compiled(int(spill), int(registers), _fma_share(_amd_loops(code), r"v_(fmac?|ma[cd])_f32"))
+        Compiled(
+            int(spill),
+            int(registers),
+            *_counted(_amd_loops(code), r"v_(dual_)?(fmac?|ma[cd])_f32", "v_wmma|v_dot2"),
+        )
         for code, registers, spill in re.findall(pattern, listing.read_text(), re.S | re.M)
     ]
 
@@ -70,18 +91,17 @@ def _nvidia_loops(assembly):
 
 
 def for_nvidia(file, chip):
-    target = ["-target", "nvptx64-nvidia-nvcl", "-march=sm_75"]
-    inner = ["-target-feature", "+ptx70", "-mlink-builtin-bitcode"]
-    inner.append(LIBRARIES / "clc/nvptx64--nvidiacl.bc")
+    target = ["-target", "nvptx64-nvidia-nvcl", f"-march={chip}"]
+    target += ["-Xclang", "-target-feature", "-Xclang", "+ptx71"]
     ptx, binary = file.with_suffix(".ptx"), file.with_suffix(".cubin")
-    run_program(*CLANG, *target, *(w for word in inner for w in ("-Xclang", word)), file, "-o", ptx)
+    run_program(*CLANG, *target, *_linking(LIBRARIES / "clc/nvptx64--nvidiacl.bc"), file, "-o", ptx)
     ptxas, nvdisasm = (next(TOOLS.glob(f"nvidia/**/bin/{name}")) for name in ("ptxas", "nvdisasm"))
     report = run_program(ptxas, "-v", f"-arch={chip}", ptx, "-o", binary).stderr
     listing = run_program(nvdisasm, "-c", binary).stdout
     code = dict(re.findall(r"^\.text\.k(\d+):(.*?)(?=^//-----|\Z)", listing, re.S | re.M))
     figures = re.findall(r"for k(\d+)\n.*?(\d+) bytes spill stores.*\n.*Used (\d+) reg", report)
     return [
-        Compiled(int(spill), int(registers), _fma_share(_nvidia_loops(code[number]), "FFMA"))
+        Compiled(int(spill), int(registers), *_counted(_nvidia_loops(code[number]), "FFMA", "HMMA"))
         for number, spill, registers in sorted(figures, key=lambda row: int(row[0]))
     ]
 
@@ -111,13 +131,28 @@ def for_intel(file, chip):
     ]
 
 
-# Each chip's tile shapes, and its compiler.
+class Chip(NamedTuple):
+    # Whose tile shapes it takes.
+    profile: str
+    compiler: Callable
+    matrix_unit: str = ""
+
+
 CHIPS = {
-    "skl": ("intel", for_intel),
-    "gfx803": ("amd", for_amd),
-    "gfx1030": ("amd", for_amd),
-    "sm_86": ("nvidia", for_nvidia),
+    "skl": Chip("intel", for_intel),
+    "gfx803": Chip("amd", for_amd),
+    "gfx1030": Chip("amd", for_amd, "dot2"),
+    "sm_86": Chip("nvidia", for_nvidia, "mma.m16n8k16"),
 }
+# Only their matrix units differ from those.
+MATRIX_CHIPS = {
+    "acm-g10": Chip("intel", for_intel, "dpas.8"),
+    "pvc": Chip("intel", for_intel, "dpas.16"),
+    "gfx1100": Chip("amd", for_amd, "wmma"),
+    "gfx1200": Chip("amd", for_amd, "wmma.gfx12"),
+    "sm_75": Chip("nvidia", for_nvidia, "mma.m16n8k8"),
+}
+ALL_CHIPS = CHIPS | MATRIX_CHIPS
 
 
 def compiled(sources, chip, folder):
@@ -130,12 +165,14 @@ def compiled(sources, chip, folder):
         )
         file = folder / f"{chip}_{len(found)}.cl"
         file.write_text("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" + "".join(named))
-        found.update(zip(batch, CHIPS[chip][1](file, chip), strict=True))
+        found.update(zip(batch, ALL_CHIPS[chip].compiler(file, chip), strict=True))
     return found
 
 
-def steps_of(workloads, profile, folder, target="opencl"):
+def steps_of(workloads, chip, folder, target="opencl"):
     """For each workload, the launches of its first two steps, as `launches.py` describes them."""
+    profile, _, unit = ALL_CHIPS[chip]
+    target = f"{target}:{unit}"
     variables = {"GINGHAM_GPU": profile, "GINGHAM_CACHE_DIR": str(folder / "cache")}
     return json.loads(run_python(HERE / "launches.py", target, *workloads, **variables).stdout)
 

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from stand_ins.compilers import CHIPS, fma_share_of_most, products_of, steps_of
+from stand_ins.compilers import fma_share_of_most, products_of, steps_of
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("workloads", nargs="+", help="such as bert, or bert:float16 for autocast")
@@ -13,7 +13,7 @@ parser.add_argument("--products", action="store_true", help="list each product's
 options = parser.parse_args()
 with tempfile.TemporaryDirectory() as name:
     for chip in options.chips.split(","):
-        for workload, (_, step) in steps_of(options.workloads, CHIPS[chip][0], Path(name)).items():
+        for workload, (_, step) in steps_of(options.workloads, chip, Path(name)).items():
             products = products_of(step, chip, Path(name))
             print(
                 f"{workload} on {chip}: {len(step)} launches, "

@@ -1,5 +1,8 @@
 """Prints the launches of the workloads' first two steps as JSON: `launches.py TARGET WORKLOAD...`.
 
+A target such as `opencl:wmma` has the matrix unit of that name. Threads exchange values as the
+vendor in GINGHAM_GPU has them do.
+
 A launch's bytes are those of each array that it reads, plus those of each that it writes. A
 reduction counts no more of an array than it has terms.
 """
@@ -15,10 +18,16 @@ from gingham.graph import index as ix
 from gingham.graph.kernel import Buffer
 from gingham.loops import ir
 from gingham.runtime.kernel_cache import KernelCache
-from gingham.targets.opencl.driver import OpenCLDriver
+from gingham.settings import read_settings
+from gingham.targets.opencl import driver as opencl
+from gingham.targets.opencl.exchanges import EXCHANGES
+from gingham.targets.opencl.matrices import UNITS
 from gingham.targets.webgpu.driver import WebGPUDriver
 
-target, *workloads = sys.argv[1:]
+asked, *workloads = sys.argv[1:]
+target, _, unit = asked.partition(":")
+opencl.unit_of = lambda _: {known.name: known for known in UNITS}[unit] if unit else None
+opencl.exchange_of = lambda _: EXCHANGES.get(read_settings().gpu_profile)
 steps, planned, stock_compiled = defaultdict(list), [], KernelCache.compiled
 
 
@@ -50,7 +59,7 @@ def end_step(name):
     planned.clear()
 
 
-driver = {"opencl": OpenCLDriver, "webgpu": WebGPUDriver}[target]
+driver = {"opencl": opencl.OpenCLDriver, "webgpu": WebGPUDriver}[target]
 driver.compile, driver.load = lambda *_: b"nothing", lambda *_: object()
 KernelCache.compiled = noting
 dry_run(driver, f"{target}:0", workloads, end_step)

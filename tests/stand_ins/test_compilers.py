@@ -20,7 +20,7 @@ def workloads(request):
 @pytest.mark.parametrize("chip", CHIPS)
 def test_every_opencl_kernel_compiles_with_no_spill(chip, workloads, tmp_path):
     names = [name + suffix for name in workloads for suffix in ("", ":float16")]
-    steps = [step for both in steps_of(names, CHIPS[chip][0], tmp_path).values() for step in both]
+    steps = [step for both in steps_of(names, chip, tmp_path).values() for step in both]
     labels = {launch["source"]: launch["label"] for step in steps for launch in step}
     results = compiled(labels, chip, tmp_path)
     print(f"{chip}: {len(results)} kernels")
@@ -30,7 +30,7 @@ def test_every_opencl_kernel_compiles_with_no_spill(chip, workloads, tmp_path):
 @pytest.mark.parametrize("chip", ["gfx803", "sm_86"])
 @pytest.mark.parametrize("workload", ["bert", "resnet18"])
 def test_inner_loops_are_mostly_multiply_adds(workload, chip, tmp_path):
-    step = steps_of([workload], CHIPS[chip][0], tmp_path)[workload][-1]
+    step = steps_of([workload], chip, tmp_path)[workload][-1]
     assert fma_share_of_most(products_of(step, chip, tmp_path)) >= 0.8
 
 
@@ -66,5 +66,5 @@ def test_every_shader_compiles_with_dxc_and_only_once(workloads, tmp_path):
 
 @pytest.mark.parametrize("workload", ["bert", "resnet18"])
 def test_no_half_is_stored_by_an_atomic(workload, tmp_path):
-    (steps,) = steps_of([f"{workload}:float16"], "amd", tmp_path, "webgpu").values()
+    (steps,) = steps_of([f"{workload}:float16"], "gfx803", tmp_path, "webgpu").values()
     assert not [x["label"] for x in steps[-1] if re.search(r"patch_\w+\(.*65535u <<", x["source"])]

@@ -285,6 +285,10 @@ class Builder:
         """Sum a value over the task's threads. As with a barrier, all must reach it."""
         return self._emit_here("group_sum", value.dtype, 1, (value,), None)
 
+    def exchange(self, value: Reg, mask: int) -> Reg:
+        """The value of the thread whose number differs by these bits. All must reach it."""
+        return self._emit_here("exchange", value.dtype, 1, (value,), mask)
+
     def matrix_product(self, left: Reg, right: Reg, totals: Reg, instruction: Any) -> Reg:
         """Add a product of matrices to `totals`. A whole team of threads must reach it."""
         return self._emit_here(

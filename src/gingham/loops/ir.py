@@ -17,6 +17,7 @@ threads. A register is a scalar, or a vector of `lanes`.
 | extract | a vector | the lane |
 | shuffle | two vectors | the lanes to take from their concatenation |
 | group_sum | a float32 scalar from each of a task's threads | |
+| exchange | a float32 scalar | the bits in which the other thread's number differs |
 | matrix_product | a thread's words of two factors, and its totals | a unit and a half type |
 | load | the first element's index | a `MemRef` |
 | read | | a `Variable` |

@@ -15,6 +15,7 @@ from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import Launch, Reg
 from gingham.loops.point import Point
 from gingham.schedule.gpu import grid
+from gingham.schedule.gpu.column_sums import LEAST_ROWS, begin_column_sums, sums_columns
 from gingham.schedule.gpu.narrowing import index_dtype
 from gingham.schedule.gpu.rows import RowKernel
 from gingham.schedule.gpu.spec import GPUSpec, power_above, power_below
@@ -92,35 +93,42 @@ def schedule_reduction(kernel: Kernel, gpu: GPUSpec) -> list[Launch | Kernel]:
     return [_Emitter(RowKernel.of(first), teams, index_dtype(first), gpu).launch(), finish]
 
 
-def schedule_rows(rows: RowKernel, teams: Teams, gpu: GPUSpec) -> Launch:
-    return _Emitter(rows, teams, index_dtype(rows.as_map()), gpu).launch()
+def schedule_rows(
+    rows: RowKernel, teams: Teams, following: Kernel | None, gpu: GPUSpec
+) -> list[Launch | Kernel]:
+    """Schedule a row kernel and the kernel after it, if given, whose sums it may begin."""
+    emitter = _Emitter(rows, teams, index_dtype(rows.as_map()), gpu)
+    is_worthwhile = emitter.per_group >= LEAST_ROWS and not gpu.is_cpu
+    if following and is_worthwhile and sums_columns(following, rows, gpu):
+        following = begin_column_sums(emitter.builder, following, emitter.per_group, gpu)
+    return [emitter.launch(), *filter(None, [following])]
 
 
 class _Emitter:
     """Emits a row kernel. If rows are split into parts, their first axis runs over those."""
 
     def __init__(self, rows: RowKernel, teams: Teams, indices: DType, gpu: GPUSpec) -> None:
-        self._rows, self._teams, self._has_subgroups = rows, teams, gpu.has_subgroups
+        self._rows, self._teams, self._gpu = rows, teams, gpu
         self._along = rows.axes[-1] if teams.is_across else teams.steps[-1]
         self._row_lanes, self._step_lanes = (teams.lanes, 1)[:: 1 if teams.is_across else -1]
         self._count = points(grid.in_vectors(rows.axes, self._row_lanes))
         self._length = points(grid.in_vectors(teams.steps, self._step_lanes))
         threads = grid.group_size(self._count, gpu)
-        self._per_group = min(threads // teams.size, power_above(ix.hint(self._count)))
-        builder = self._builder = Builder(indices, self._per_group * teams.size)
+        self.per_group = min(threads // teams.size, power_above(ix.hint(self._count)))
+        builder = self.builder = Builder(indices, self.per_group * teams.size)
         if teams.is_across:
-            self._member, slot = builder.divmod(builder.thread(), self._per_group)
+            self._member, slot = builder.divmod(builder.thread(), self.per_group)
         else:
             slot, self._member = builder.divmod(builder.thread(), teams.size)
-        row = builder.add(builder.mul(builder.task(), self._per_group), slot)
-        self._is_inside = grid.below(builder, row, self._count, self._per_group)
-        if self._count % self._per_group != 0:
+        row = builder.add(builder.mul(builder.task(), self.per_group), slot)
+        self._is_inside = grid.below(builder, row, self._count, self.per_group)
+        if self._count % self.per_group != 0:
             # A team past the end repeats the last row, so as to meet every barrier.
             row = builder.op("min", row, builder.size(self._count - 1))
         self._position = grid.vector_position(builder, row, rows.axes, self._row_lanes)
 
     def launch(self) -> Launch:
-        builder, rows, teams = self._builder, self._rows, self._teams
+        builder, rows, teams = self.builder, self._rows, self._teams
         totals: dict[int, Reg] = {}
         for fold in rows.folds:
             for own in self._own_totals(fold, totals):
@@ -136,10 +144,10 @@ class _Emitter:
         is_plain = len(rows.folds) == 1 and not rows.step_stores
         label = f"{'reduce' if is_plain else 'rows'} {' '.join(fold.op for fold in rows.folds)}"
         flops = points(rows.axes[teams.share is not None :] + rows.steps) * len(totals)
-        return builder.finish(label, ix.ceil_div(self._count, self._per_group), flops)
+        return builder.finish(label, ix.ceil_div(self._count, self.per_group), flops)
 
     def _own_totals(self, fold: Reduction, totals: dict[int, Reg]) -> list[Reg]:
-        builder, teams, dtype = self._builder, self._teams, fold.body.dtype
+        builder, teams, dtype = self.builder, self._teams, fold.body.dtype
         bodies = list(totals_of(fold).values())
 
         def folded(terms: Iterator[list[Reg]]) -> list[Reg]:
@@ -162,7 +170,7 @@ class _Emitter:
         return folded(runs(MOST_TERMS * teams.size)) if may_grow and rounds else swept()
 
     def _sweep(self, run: Run | None = None) -> Iterator[Point]:
-        builder, teams = self._builder, self._teams
+        builder, teams = self.builder, self._teams
         if teams.share:
             run = builder.mul(self._position[self._rows.axes[0]], teams.share), teams.share
         is_alone = teams.size == 1 and run is None
@@ -171,12 +179,12 @@ class _Emitter:
 
     def _nested(self, axes: tuple[Axis, ...]) -> Iterator[Position]:
         axis, inner = axes[0], axes[1:]
-        stop = self._builder.size(axis.extent)
-        for at in self._builder.loop(0, stop, 1 if inner else self._step_lanes):
+        stop = self.builder.size(axis.extent)
+        for at in self.builder.loop(0, stop, 1 if inner else self._step_lanes):
             yield from ({axis: at} | rest for rest in (self._nested(inner) if inner else [{}]))
 
     def _dealt(self, run: Run | None) -> Iterator[Position]:
-        builder, teams = self._builder, self._teams
+        builder, teams = self.builder, self._teams
         start: Int = 0
         stop = builder.size(self._length)
         if run:
@@ -186,16 +194,29 @@ class _Emitter:
 
     def _combine(self, op: str, value: Reg) -> Reg:
         """The fold of `value` over the team, in each of its members."""
-        builder, lanes, active = self._builder, value.lanes, self._teams.size
+        builder, lanes, active = self.builder, value.lanes, self._teams.size
         if active == 1:
             return value
         # Nothing says which threads share a subgroup, so the team must be the whole group.
-        is_whole = self._per_group == 1 and lanes == 1
-        if self._has_subgroups and is_whole and op == "add" and value.dtype is float32:
+        is_whole = self.per_group == 1 and lanes == 1
+        if self._gpu.has_subgroups and is_whole and op == "add" and value.dtype is float32:
             return builder.group_sum(value)
+        # This many neighbours have the same value.
+        alike = 1
+        while (
+            not self._teams.is_across
+            and value.dtype is float32
+            and alike < min(active, self._gpu.exchange_width)
+        ):
+            value = builder.op(op, value, builder.exchange(value, alike))
+            alike *= 2
+        if (active := active // alike) == 1:
+            return value
         memory = builder.local(value.dtype, builder.function.threads * lanes)
-        apart = lanes * (self._per_group if self._teams.is_across else 1)
+        apart = lanes * (self.per_group if self._teams.is_across else alike)
         own = builder.mul(builder.thread(), lanes)
+        member, within = builder.divmod(self._member, alike)
+        first = builder.sub(own, builder.add(builder.mul(member, apart), within))
 
         def folded(first: Reg, count: int, step: int) -> Reg:
             places = (builder.add(first, number * step) for number in range(count))
@@ -205,7 +226,7 @@ class _Emitter:
         builder.barrier()
         while active > RADIX:
             active //= RADIX
-            with builder.when(builder.op("lt", self._member, active)):
+            with builder.when(builder.op("lt", member, active)):
                 builder.write(memory, own, folded(own, RADIX, active * apart))
             builder.barrier()
-        return folded(builder.sub(own, builder.mul(self._member, apart)), active, apart)
+        return folded(first, active, apart)

@@ -82,6 +82,8 @@ class GPUSpec:
     limits: Limits
     # True if the target has `group_sum`, which adds within subgroups first.
     has_subgroups: bool = False
+    # How many neighbouring threads can `exchange` a float32.
+    exchange_width: int = 1
     # True if a thread may write one lane of a vector, or half of a word, that others share.
     writes_lanes: bool = True
     # Which of `from_float16` and `to_float16` the target has as instructions.

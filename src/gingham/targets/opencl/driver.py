@@ -23,6 +23,7 @@ from gingham.targets.driver import BoundLaunch, Bytes
 from gingham.targets.gpu.arguments import ALIGNMENT, WordLayout, WordTable
 from gingham.targets.gpu.driver import MAX_SCALARS, SECTOR_LANES, GPUDriver, profile_of
 from gingham.targets.gpu.watchdog import Watchdog
+from gingham.targets.opencl.exchanges import exchange_of
 from gingham.targets.opencl.matrices import unit_of
 from gingham.targets.opencl.pinned import PinnedBlocks
 from gingham.targets.opencl.printer import KERNEL_NAME, WORDS_PER_ARGUMENT, Printer, word_layout
@@ -121,6 +122,9 @@ class OpenCLDriver(GPUDriver):
             spec = replace(spec, conversions=("from_float16", "to_float16"))
         if "matrices" not in off:
             spec = replace(spec, matrix_unit=unit_of(device))
+        self.exchange = None if "subgroups" in off else exchange_of(device)
+        if self.exchange:
+            spec = replace(spec, exchange_width=self.exchange.width)
         super().__init__(spec, device.global_mem_size)
         self._options = ["-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -137,7 +141,7 @@ class OpenCLDriver(GPUDriver):
         self._lend = (lambda _: None) if spec.is_cpu else _pinned_blocks_of(self.queue).lend
 
     def source(self, function: Function) -> str:
-        return Printer(function).text()
+        return Printer(function, self.exchange).text()
 
     def compile(self, sources: Sequence[str]) -> bytes:
         self.require_own_process()

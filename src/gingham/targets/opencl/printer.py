@@ -10,6 +10,7 @@ from gingham.loops.alignment import aligned_indices
 from gingham.loops.ir import MemRef, Reg
 from gingham.targets.gpu.arguments import ALIGNMENT, WordLayout
 from gingham.targets.opencl import matrices
+from gingham.targets.opencl.exchanges import Exchange
 from gingham.targets.spellings import ARITHMETIC, BITWISE, C_FUNCTIONS, COMPARISONS
 
 # The driver defines it, since a program holds many kernels.
@@ -76,8 +77,8 @@ def _truth(test: str, lanes: int) -> str:
 
 
 class Printer:
-    def __init__(self, function: ir.Function) -> None:
-        self._function = function
+    def __init__(self, function: ir.Function, exchange: Exchange | None = None) -> None:
+        self._function, self._exchange = function, exchange
         self._layout = word_layout(function)
         self._multiples = aligned_indices(function)
         self._lines: list[str] = []
@@ -134,6 +135,11 @@ class Printer:
                     held = f"{_type(int16, lanes)} {statement}_bits = {name(bits)}"
                     load = f"{_vector('vload_half', lanes)}(0, (half *)&{statement}_bits)"
                     lines.append(f"{indent}{held}; {_type(float32, lanes)} {statement} = {load};")
+                case Reg(op="exchange", args=(value,), attr=mask) if self._exchange:
+                    swap = self._exchange.statement.format(
+                        result=statement, value=name(value), mask=mask
+                    )
+                    lines.append(f"{indent}float {statement}; {swap}")
                 case Reg(op="matrix_product", args=(left, right, totals), attr=(unit, half)):
                     self._preamble = matrices.preamble(unit)
                     added = matrices.accumulation(

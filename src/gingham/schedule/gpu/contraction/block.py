@@ -84,6 +84,8 @@ class Block:
             with builder.only_if(builder.op("lt", builder.add(first, tile.depth), stop)):
                 for stage in (left, right):
                     stage.fetch()
+            # A branch after the arithmetic would make compilers hold all its operands at once.
+            meanwhile()
             sums = [builder.read(total) for total in totals]
             # Steps that came in one vector are used at once, which frees its registers.
             for early, row, late, vector in itertools.product(
@@ -98,6 +100,5 @@ class Block:
                 sums[slot] = builder.op("fma", left.element(step, row), columns, sums[slot])
             for total, value in zip(totals, sums, strict=True):
                 builder.assign(total, value)
-            meanwhile()
             builder.barrier()
         return totals

@@ -145,6 +145,7 @@ class _Teams:
             with builder.only_if(builder.op("lt", builder.add(first, DEPTH), group.stop)):
                 for stage in stages:
                     stage.fetch()
+            group.add_to_sums(stages)
             for step in range(0, DEPTH, unit.depth):
                 rights = [self._fragment(unit.right, line, step) for line in columns]
                 for line, own in zip(rows, totals, strict=True):
@@ -154,7 +155,6 @@ class _Teams:
                             left, right, builder.read(total), (unit, half)
                         )
                         builder.assign(total, more)
-            group.with_tiles(stages)()
             builder.barrier()
         return totals
 

@@ -5,7 +5,7 @@ address is any function of them, which makes a convolution an implicit GEMM.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
@@ -78,14 +78,10 @@ class Workgroup:
         leads = self.builder.op("eq", self.position[self._blocks[1 - number]], 0)
         self._sums[number] = SideSums(self.builder, sums, self.position, first, size, leads)
 
-    def with_tiles(self, tiles: Sequence[Steps]) -> Callable[[], None]:
-        """Give what is to be done while both factors' tiles are in local memory."""
-
-        def add_to_sums() -> None:
-            for number, sums in self._sums.items():
-                sums.add(tiles[number])
-
-        return add_to_sums
+    def add_to_sums(self, tiles: Sequence[Steps]) -> None:
+        """Call this while both factors' tiles are in local memory."""
+        for number, sums in self._sums.items():
+            sums.add(tiles[number])
 
     def store_sums(self) -> None:
         for sums in self._sums.values():

@@ -51,7 +51,7 @@ class StagedProduct(TiledProduct[Tile]):
         ]
         dtype = self._kernel.term.dtype
         totals = block.multiply(
-            left, right, group.start, group.stop, dtype, group.with_tiles(stages)
+            left, right, group.start, group.stop, dtype, lambda: group.add_to_sums(stages)
         )
         width = grid.dividing_lanes(group.factors[1].side[-1].extent, block.lanes)
         nodes = len(ex.walk(store.value for store in group.stores)) + len(group.stores)

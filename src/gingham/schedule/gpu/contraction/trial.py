@@ -35,15 +35,25 @@ SAMPLES = 1 << 14
 _SCRAMBLE = 7919
 
 
-def trial_of_unit(half: DType, candidate: Candidate, finish: Finish) -> Trial:
-    """A product for a matrix unit, with one factor so small that float16's would be subnormal."""
-    row, column, step = map(Axis, ("row", "column", "step"), (72, 88, 104))
-    left, right = (
-        ex.load(Buffer(int16, points([side, step])), (dense_address([side, step]),), half)
+def _dense_product(dtype: DType, depth: int, is_contraction: bool) -> Kernel:
+    row, column, step = map(Axis, ("row", "column", "step"), (72, 88, depth))
+    stored = int16 if dtype.is_half else dtype
+    factors = tuple(
+        ex.load(Buffer(stored, points([side, step])), (dense_address([side, step]),), dtype)
         for side in (row, column)
     )
-    reduction = Reduction("add", (step,), ex.node("mul", float32, (left, right)), True)
-    return make_trial(Kernel((row, column), reduction, ()), candidate, finish, False, 2.0**-24)
+    term = ex.node("mul", float32, factors)
+    return Kernel((row, column), Reduction("add", (step,), term, is_contraction), ())
+
+
+def trial_of_unit(half: DType, candidate: Candidate, finish: Finish) -> Trial:
+    """A product for a matrix unit, with one factor so small that float16's would be subnormal."""
+    return make_trial(_dense_product(half, 104, True), candidate, finish, False, 2.0**-24)
+
+
+def trial_of_sums(candidate: Candidate, finish: Finish) -> Trial:
+    """Plain reductions, each long enough for a team of threads."""
+    return make_trial(_dense_product(float32, 1000, False), candidate, finish, True)
 
 
 def make_trial(
