@@ -111,24 +111,25 @@ def for_intel(file, chip):
     where = {"cwd": file.parent, "LD_LIBRARY_PATH": ":".join(map(str, folders))}
     ocloc, named = TOOLS / "root/usr/bin/ocloc", ["-output", file.stem, "-output_no_suffix"]
     options = ["-device", chip, "-options", " ".join(OPTIONS)]
+    if ALL_CHIPS[chip].matrix_unit:
+        # This release has the functions, and does not offer them yet.
+        extension = "cl_intel_subgroup_matrix_multiply_accumulate"
+        options += ["-internal_options", f"-cl-ext=+all,+{extension} -D{extension}"]
     run_program(ocloc, "compile", "-q", "-file", file, *options, *named, **where)
     binary = next(
         path for path in (file.with_suffix(".bin"), file.with_suffix("")) if path.exists()
     )
     dump = file.with_suffix(".dump")
     run_program(ocloc, "disasm", "-file", binary, "-device", chip, "-dump", dump, **where)
-    # The second word of a kernel's token 18 is the size of its scratch memory.
-    kernels = (dump / "PTM.txt").read_text().split("KernelName")[1:]
-    scratch = (re.search(r"Token 18\n.*\n\s*Hex (.*)", kernel) for kernel in kernels)
-    return [
-        Compiled(
-            int.from_bytes(bytes(int(x, 16) for x in found[1].split()[4:8]), "little")
-            if found
-            else 0
-        )
-        for found, kernel in zip(scratch, kernels, strict=True)
-        if re.match(r"\s+k\d", kernel)
-    ]
+    # Kernels that were compiled a second time, to spare registers, come last.
+    spills = {}
+    for kernel in (dump / "PTM.txt").read_text().split("KernelName")[1:]:
+        if named := re.match(r"\s+k(\d+)", kernel):
+            # The second word of token 18 is the size of the scratch memory.
+            token = re.search(r"Token 18\n.*\n\s*Hex (.*)", kernel)
+            size = bytes(int(x, 16) for x in token[1].split()[4:8]) if token else b""
+            spills[int(named[1])] = int.from_bytes(size, "little")
+    return [Compiled(spills[number]) for number in sorted(spills)]
 
 
 class Chip(NamedTuple):

@@ -4,7 +4,16 @@ import json
 import re
 
 import pytest
-from stand_ins.compilers import CHIPS, HERE, compiled, fma_share_of_most, products_of, steps_of
+from stand_ins.compilers import (
+    ALL_CHIPS,
+    CHIPS,
+    HERE,
+    MATRIX_CHIPS,
+    compiled,
+    fma_share_of_most,
+    products_of,
+    steps_of,
+)
 from support import run_program
 
 from gingham.targets.opencl.printer import KERNEL_NAME
@@ -25,6 +34,21 @@ def test_every_opencl_kernel_compiles_with_no_spill(chip, workloads, tmp_path):
     results = compiled(labels, chip, tmp_path)
     print(f"{chip}: {len(results)} kernels")
     assert results and not [labels[source] for source in results if results[source].spilled_bytes]
+
+
+@pytest.mark.parametrize("chip", MATRIX_CHIPS)
+def test_every_product_on_a_matrix_unit_compiles_with_no_spill(chip, workloads, tmp_path):
+    both = steps_of([f"{name}:float16" for name in workloads], chip, tmp_path).values()
+    products = [x for _, step in both for x in step if "matrices:" in x["label"]]
+    results = products_of(products, chip, tmp_path)
+    assert results and not [x["label"] for x, result in results if result.spilled_bytes]
+
+
+@pytest.mark.parametrize("chip", [chip for chip in ALL_CHIPS if ALL_CHIPS[chip].matrix_unit])
+def test_a_product_of_bfloat16s_compiles(chip, tmp_path):
+    ((_, step),) = steps_of(["mlp:bfloat16"], chip, tmp_path).values()
+    labels = [launch["label"] for launch, _ in products_of(step, chip, tmp_path)]
+    assert any("matrices:" in label for label in labels) == (chip not in ("gfx1030", "sm_75"))
 
 
 @pytest.mark.parametrize("chip", ["gfx803", "sm_86"])

@@ -47,6 +47,7 @@ class Builder:
         self._written: set[MemRef] = set()
         # The depth of the innermost branch that loads may not leave.
         self._fence = 0
+        self._thread: Reg | None = None
 
     def finish(self, label: str, tasks: Index, flops: Index) -> ir.Launch:
         written = tuple(b for b, memory in self._memories.items() if memory in self._written)
@@ -95,7 +96,21 @@ class Builder:
 
     def thread(self) -> Reg:
         is_alone = self.function.threads == 1
-        return self.const(0) if is_alone else self._emit("thread", self.index_dtype, 1)
+        return (
+            self.const(0) if is_alone else self._thread or self._emit("thread", self.index_dtype, 1)
+        )
+
+    @contextmanager
+    def afresh(self, anchor: Reg) -> Iterator[None]:
+        """Keep all that follows from `thread()` from being computed before `anchor` is.
+
+        Compilers move it out of a loop, and then lack the registers to hold it. The anchor is
+        multiplied by a zero that they cannot see.
+        """
+        outer, self._thread = self._thread, None
+        self._thread = self.add(self.thread(), self.mul(anchor, self.size_parameter(0)))
+        yield
+        self._thread = outer
 
     def _position(self, argument: ir.Argument) -> int:
         return self._arguments.setdefault(argument, len(self._arguments))
@@ -327,7 +342,7 @@ class Builder:
         self._blocks.pop()
         self._known.pop()
 
-    def loop(self, start: Int, stop: Int, step: int = 1) -> Iterator[Reg]:
+    def loop(self, start: Int, stop: Int, step: int = 1, is_rolled: bool = False) -> Iterator[Reg]:
         """Emit a loop: in `for counter in builder.loop(...)` the body is built at most once."""
         first, last = constant_of(start), constant_of(stop)
         if first is not None and last is not None and last - first <= step:
@@ -338,7 +353,9 @@ class Builder:
         counter = Reg(next(self._numbers), "counter", self.index_dtype, 1, (), None, depth)
         with self._block() as body:
             yield counter
-        self._blocks[-1].append(ir.Loop(counter, self.reg(start), self.reg(stop), step, body))
+        self._blocks[-1].append(
+            ir.Loop(counter, self.reg(start), self.reg(stop), step, body, is_rolled)
+        )
 
     @contextmanager
     def when(self, condition: Reg) -> Iterator[None]:

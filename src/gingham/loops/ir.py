@@ -107,6 +107,8 @@ class Loop:
     stop: Reg
     step: int
     body: list[Statement]
+    # True if copies of the body would only crowd the registers.
+    is_rolled: bool = False
 
 
 @dataclass(frozen=True)

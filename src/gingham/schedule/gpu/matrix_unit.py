@@ -33,8 +33,8 @@ class MatrixUnit(NamedTuple):
     totals: Fragment
     # The words between two lines of a tile, which keep a team's reads in different banks.
     padding: int
-    # The most totals that leave a thread registers for the rest.
-    most_totals: int = 64
+    # How many of a thread's registers can hold totals, and the next tile on its way.
+    registers: int = 112
 
 
 def grid_of(lines: range, words: range) -> tuple[Pair, ...]:

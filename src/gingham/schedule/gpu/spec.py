@@ -98,6 +98,16 @@ class GPUSpec:
     def tiles(self) -> tuple[Tile, ...]:
         return PROFILES[self.profile].tiles
 
+    @property
+    def busy_groups(self) -> int:
+        """How many large groups run side by side, so that fewer would end no sooner."""
+        return max(self.fill // MOST_THREADS, 1)
+
+    @property
+    def most_totals(self) -> int:
+        """How many totals of a product a thread can hold."""
+        return max(tile.thread_rows * tile.thread_columns for tile in self.tiles)
+
 
 def describe_gpu(
     profile: str, max_threads: int, local_bytes: int, units: int | None, limits: Limits

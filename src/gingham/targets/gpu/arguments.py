@@ -61,20 +61,26 @@ class Dispatch:
 
 
 class WordTable:
-    """The argument words of all dispatches. Rows begin at multiples of `row_words`."""
+    """The argument words of all dispatches. Rows begin at multiples of `row_words`.
 
-    def __init__(self, launches: Sequence[BoundLaunch], row_words: int, most_tasks: int) -> None:
+    A long launch is cut into several. `bounds` are the fewest and the most tasks of such a piece.
+    """
+
+    def __init__(
+        self, launches: Sequence[BoundLaunch], row_words: int, bounds: tuple[int, int]
+    ) -> None:
         self.dispatches: list[Dispatch] = []
         words: list[int] = []
         # Formulas that differ only in their scalars are evaluated together, as arrays.
         uses: defaultdict[Expr, list[tuple[int, ...]]] = defaultdict(list)
         for number, launch in enumerate(launches):
             layout: WordLayout = launch.kernel.layout
-            step = min(max(launch.tasks * MOST_FLOPS // max(launch.flops, 1), 1), most_tasks)
+            step = launch.tasks * MOST_FLOPS // max(launch.flops, 1)
+            step = min(max(step, bounds[0]), bounds[1])
             for first in range(0, launch.tasks, step):
                 start = len(words)
-                tasks = min(step, launch.tasks - first)
-                self.dispatches.append(Dispatch(number, launch, tasks, start))
+                count = min(step, launch.tasks - first)
+                self.dispatches.append(Dispatch(number, launch, count, start))
                 words.append(first)
                 for position, argument in enumerate(launch.arguments):
                     if isinstance(argument, ScalarArgument):

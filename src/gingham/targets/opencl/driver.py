@@ -276,7 +276,7 @@ class OpenCLDriver(GPUDriver):
 class QueuedProgram:
     def __init__(self, driver: OpenCLDriver, launches: Sequence[BoundLaunch]) -> None:
         self._driver, self._count = driver, len(launches)
-        self._table = WordTable(launches, WORDS_PER_ARGUMENT, MOST_TASKS)
+        self._table = WordTable(launches, WORDS_PER_ARGUMENT, (driver.spec.busy_groups, MOST_TASKS))
         self._steps, self._work = [], sum(dispatch.work for dispatch in self._table.dispatches)
         for dispatch in self._table.dispatches:
             kernel, first = dispatch.launch.kernel, dispatch.first_word

@@ -75,16 +75,17 @@ ALCHEMIST = MatrixUnit(
     right=Fragment(_STILL, _DOWN, _line(8)),
     totals=Fragment(_STILL, _ACROSS, _EIGHT_DOWN),
     padding=4,
-    most_totals=32,
+    registers=48,
 )
-# The instruction takes one half of each row from a thread, so it runs twice on a word.
+# The instruction takes one half of each row from a thread, so two threads read the same word.
 BATTLEMAGE = ALCHEMIST._replace(
     name="dpas.16",
     threads=16,
-    minors=16,
+    minors=2,
     columns=16,
-    depth=32,
-    right=Fragment(_STILL, _DOWN, _line(16)),
+    left=Fragment(_ACROSS, _STILL, _EIGHT_DOWN),
+    right=Fragment((2, 0), _DOWN, _line(8)),
+    totals=Fragment((0, 2), _ACROSS, _EIGHT_DOWN),
 )
 UNITS = (AMPERE, TURING, RDNA3, RDNA4, RDNA2, ALCHEMIST, BATTLEMAGE)
 _AMD_CHIPS = {r"gfx11[05]\d": RDNA3, r"gfx120\d": RDNA4, r"gfx(906|101[12]|103\d)": RDNA2}
@@ -121,14 +122,10 @@ def accumulation(unit: MatrixUnit, half: DType, left: str, right: str, totals: s
             for n in range(2)
         )
     if unit in (ALCHEMIST, BATTLEMAGE):
-        function, pairs = f"intel_sub_group_{kind}_{kind}_matrix_mad_k16", [(left, right)]
         if unit is BATTLEMAGE:
-            halves = f"(short16)(as_short16({right}.lo).{{0}}, as_short16({right}.hi).{{0}})"
-            pairs = [
-                (f"as_short16({left}).{part}", f"as_int8({halves.format(part)})")
-                for part in ("even", "odd")
-            ]
-        return " ".join(f"{totals} = {function}({a}, {b}, {totals});" for a, b in pairs)
+            left = f"convert_short8({left} >> (int)(get_local_id(0) % 2 * 16))"
+        function = f"intel_sub_group_{kind}_{kind}_matrix_mad_k16"
+        return f"{totals} = {function}({left}, {right}, {totals});"
     if unit is RDNA2:
         words = zip(_words(left, 0, 1), _words(right, 0, 1), strict=True)
         return " ".join(

@@ -157,6 +157,8 @@ class Printer:
                 case ir.Barrier():
                     lines.append(f"{indent}barrier(CLK_LOCAL_MEM_FENCE);")
                 case ir.Loop(at, start, stop, step, inner):
+                    if statement.is_rolled:
+                        lines.append(f"{indent}#pragma unroll 1")
                     first = f"{_type(at.dtype)} {at} = {name(start)}"
                     lines.append(f"{indent}for ({first}; {at} < {name(stop)}; {at} += {step}) {{")
                     self._block(inner, indent + "  ")

@@ -179,7 +179,9 @@ class EncodedProgram:
         device = driver.device
         self._driver, self._count = driver, len(launches)
         most_tasks = device.limits["max-compute-workgroups-per-dimension"]
-        self._table = WordTable(launches, ALIGNMENT // WORD_BYTES, most_tasks)
+        self._table = WordTable(
+            launches, ALIGNMENT // WORD_BYTES, (driver.spec.busy_groups, most_tasks)
+        )
         self._uniforms = None
         if not all(dispatch.launch.kernel.immediate_bytes for dispatch in self._table.dispatches):
             self._uniforms = device.create_buffer(self._table.words.nbytes, is_uniform=True)

@@ -6,6 +6,7 @@ keys and the late queries have the most work, and a group's two blocks even that
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from gingham.graph import index as ix
 from gingham.graph.attention import GRAD_KEY, GRAD_QUERY, GRAD_SCORES, GRAD_VALUE
@@ -16,7 +17,7 @@ from gingham.loops.functions import softmax_weight
 from gingham.loops.ir import Launch, Reg
 from gingham.loops.point import Point
 from gingham.schedule.attention import flops_of, label_of
-from gingham.schedule.gpu.attention.blocks import Blocks, Side, operand
+from gingham.schedule.gpu.attention.blocks import MOST_COLUMNS, Blocks, Side, operand
 from gingham.schedule.gpu.contraction.factor import Factor
 from gingham.schedule.gpu.spec import GPU_LANES
 from gingham.schedule.positions import unflatten
@@ -52,19 +53,25 @@ class Backward(Blocks):
             builder.barrier()
 
     def _for_keys(self, keys: Side) -> None:
+        """Take both gradients in one walk if a thread can hold them, and else one in each."""
+        wanted = [number for number in (GRAD_VALUE, GRAD_KEY) if self.stores_of(number)]
+        is_crowded = int(self.roles.depth.extent) + int(self.roles.width.extent) > 2 * MOST_COLUMNS
+        for numbers in [[number] for number in wanted] if is_crowded else [wanted]:
+            self._walk_queries(keys, numbers)
+
+    def _walk_queries(self, keys: Side, numbers: list[int]) -> None:
         builder, roles, terms = self.builder, self.roles, self.terms
-        of_keys = self.zeros(roles.depth) if self.stores_of(GRAD_KEY) else []
-        of_values = self.zeros(roles.width) if self.stores_of(GRAD_VALUE) else []
-        for member in builder.loop(0, builder.size(roles.member.extent)):
+        of_keys = self.zeros(roles.depth) if GRAD_KEY in numbers else []
+        of_values = self.zeros(roles.width) if GRAD_VALUE in numbers else []
+        for member in builder.loop(0, builder.size(roles.member.extent), is_rolled=True):
             self.position[roles.member] = member
             for queries in self.met(keys):
-                applied, of_scores = self._differentiate(keys, queries)
+                applied, of_scores = self._differentiate(keys, queries, bool(of_keys))
                 self.accumulate(of_values, applied, queries, Factor(terms.grad, (roles.width,)))
                 self.accumulate(of_keys, of_scores, queries, Factor(terms.query, (roles.depth,)))
         self.store(keys, GRAD_KEY, roles.depth, of_keys, self._scales())
-        self.store(
-            keys, GRAD_VALUE, roles.width, of_values, [builder.const(1, float32)] * GPU_LANES
-        )
+        ones = [builder.const(1, float32)] * GPU_LANES
+        self.store(keys, GRAD_VALUE, roles.width, of_values, ones)
 
     def _for_queries(self, queries: Side) -> None:
         roles = self.roles
@@ -78,15 +85,21 @@ class Backward(Blocks):
     def _scales(self) -> list[Reg]:
         return Point(self.builder, {}).values([self.terms.scale]) * GPU_LANES
 
-    def _differentiate(self, own: Side, other: Side) -> tuple[list[Reg], list[Reg]]:
+    def _differentiate(self, own: Side, other: Side, needs_both: bool = True) -> list[list[Reg]]:
         """The weights that were applied to the values, and the gradients of the scores."""
         roles, terms = self.roles, self.terms
-        products = self.products(own, other, (terms.query, terms.key), roles.depth)
         weight = softmax_weight(self.score(operand(0)) - terms.shift) * terms.inverse_sum
-        weights = self.evaluate(own, other, weight, products)
-        of_weights = self.products(own, other, (terms.grad, terms.value), roles.width)
-        of_score = operand(0) * (operand(1) * terms.dropout - terms.mean)
-        return (
-            self.evaluate(own, other, operand(0) * terms.dropout, weights),
-            self.evaluate(own, other, of_score, weights, of_weights),
+        of_score = weight * (operand(1) * terms.dropout - terms.mean)
+
+        def of_row(row: Reg, *products: Reg) -> tuple[Reg, Reg]:
+            evaluate = partial(self.evaluate, own, other, row)
+            return evaluate(weight * terms.dropout, *products), evaluate(of_score, *products)
+
+        products = self.products(own, other, (terms.query, terms.key), roles.depth)
+        # Compilers drop what is not used, but they keep a product's barriers.
+        pair = terms.grad, terms.value
+        return self.by_rows(
+            of_row,
+            products,
+            self.products(own, other, pair, roles.width) if needs_both else products,
         )

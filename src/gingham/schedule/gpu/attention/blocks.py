@@ -5,7 +5,7 @@ products stage their factors as a matmul does, so local memory does not grow wit
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gingham.graph import expr as ex
@@ -47,7 +47,7 @@ class Totals(NamedTuple):
     """Some columns of a result, as a vector for each of the thread's rows."""
 
     first: int
-    block: Block
+    tile: Tile
     rows: list[Variable]
 
 
@@ -94,20 +94,27 @@ class Blocks:
         self.roles, self.terms, self._gpu = kernel.attention, Terms(*kernel.term.args), gpu
         self._stores = kernel.stores
         longest = max(ix.hint(axis.extent) for axis in (self.roles.query, self.roles.key))
+        # The gradient holds two kinds of score, and two results beside them.
+        most_scores = max(gpu.most_totals, 32) // (4 if self.roles.is_gradient else 2)
         tile = next(
             tile
             for tile in map(_score_tile, OWNED_ROWS)
             if tile.threads <= gpu.threads
+            and tile.thread_rows * tile.thread_columns <= most_scores
             and sum(_local_counts(tile)) * float32.size < gpu.local_bytes
             and tile.rows // 2 < max(longest, ROW_THREADS)
         )
         builder = self.builder = Builder(index_dtype(kernel), tile.threads)
-        self.tile, self._block = tile, Block(builder, tile)
+        self.tile = tile
         self._left, self._right, self._summed, self._scores = (
             builder.local(float32, count) for count in _local_counts(tile)
         )
         # The task's place on the heads, and then on the member.
         self.position: Position = {}
+
+    @property
+    def _block(self) -> Block:
+        return Block(self.builder, self.tile)
 
     def stores_of(self, *numbers: int) -> tuple[Store, ...]:
         """The stores of the results with these numbers."""
@@ -130,8 +137,9 @@ class Blocks:
             stop = builder.op("min", stop, builder.add(own.first, self.tile.rows))
         elif roles.is_causal:
             start = builder.round_down(own.first, self.tile.columns)
-        for first in builder.loop(start, stop, self.tile.columns):
-            yield Side(other, first)
+        for first in builder.loop(start, stop, self.tile.columns, is_rolled=True):
+            with builder.afresh(first):
+                yield Side(other, first)
 
     def products(self, own: Side, other: Side, pair: Sequence[Expr], along: Axis) -> list[Reg]:
         """The block's dot products. `pair` has a term of the queries and one of the keys."""
@@ -160,7 +168,7 @@ class Blocks:
         point = Point(self.builder, {}, lanes=x.lanes)
         return point.values([softmax_weight(operand(0))], [x])[0]
 
-    def _pieces(self, own: Side, other: Side, row: int) -> Iterator[tuple[range, Point, Reg, Reg]]:
+    def _pieces(self, own: Side, other: Side, row: Int) -> Iterator[tuple[range, Point, Reg, Reg]]:
         """The parts of a row's vector that lie whole inside or outside the scores.
 
         Each has its lanes, a point that exists, and the conditions that its row and columns do.
@@ -189,19 +197,31 @@ class Blocks:
         return self.builder.vector([self.builder.extract(vector, lane) for lane in lanes])
 
     def evaluate(
-        self, own: Side, other: Side, formula: Expr, *operands: list[Reg], past: float = 0
-    ) -> list[Reg]:
-        """A formula of `operand`s at each of the thread's scores, and `past` beyond the last."""
-        builder, rows = self.builder, []
-        for row in range(GPU_LANES):
-            elements = []
-            for lanes, point, _, exists in self._pieces(own, other, row):
-                (found,) = point.values([formula], [self._lanes(x[row], lanes) for x in operands])
-                if exists.op != "const":
-                    found = builder.op("select", exists, found, builder.const(past, float32))
-                elements += [builder.extract(found, lane) for lane in range(len(lanes))]
-            rows.append(found if found.lanes == len(elements) else builder.vector(elements))
-        return rows
+        self, own: Side, other: Side, row: Int, formula: Expr, *operands: Reg, past: float = 0
+    ) -> Reg:
+        """A formula of `operand`s at a row's scores, and `past` beyond the last."""
+        builder, elements = self.builder, []
+        for lanes, point, _, exists in self._pieces(own, other, row):
+            (found,) = point.values([formula], [self._lanes(x, lanes) for x in operands])
+            if exists.op != "const":
+                found = builder.op("select", exists, found, builder.const(past, float32))
+            elements += [builder.extract(found, lane) for lane in range(len(lanes))]
+        return found if found.lanes == len(elements) else builder.vector(elements)
+
+    def by_rows(
+        self, change: Callable[[Reg, Reg, Reg], tuple[Reg, Reg]], *both: list[Reg]
+    ) -> list[list[Reg]]:
+        """Change two values of each row, in a loop: all rows at once would spill registers."""
+        builder = self.builder
+        held = [[builder.variable(value) for value in rows] for rows in both]
+        for row in builder.loop(0, GPU_LANES, is_rolled=True):
+            # Registers cannot be indexed, so each turn takes the first and moves the others up.
+            first, second = ([builder.read(x) for x in rows] for rows in held)
+            changed = change(row, first[0], second[0])
+            for rows, values, new in zip(held, (first, second), changed, strict=True):
+                for variable, value in zip(rows, [*values[1:], new], strict=True):
+                    builder.assign(variable, value)
+        return [[builder.read(x) for x in rows] for rows in held]
 
     def store_scores(self, own: Side, other: Side, number: int, scores: list[Reg]) -> None:
         for row, vector in enumerate(scores) if (stores := self.stores_of(number)) else ():
@@ -225,11 +245,9 @@ class Blocks:
         builder, found = self.builder, []
         for first in range(0, int(along.extent), MOST_COLUMNS):
             lanes = next((n for n in (1, 2) if along.extent <= first + n * ROW_THREADS), GPU_LANES)
-            block = Block(
-                builder, Tile(self.tile.rows, lanes * ROW_THREADS, DEPTH, GPU_LANES, lanes)
-            )
+            tile = Tile(self.tile.rows, lanes * ROW_THREADS, DEPTH, GPU_LANES, lanes)
             zero = builder.const(0, float32, lanes)
-            found.append(Totals(first, block, [builder.variable(zero) for _ in range(GPU_LANES)]))
+            found.append(Totals(first, tile, [builder.variable(zero) for _ in range(GPU_LANES)]))
         return found
 
     def accumulate(
@@ -242,13 +260,14 @@ class Blocks:
     ) -> None:
         """Scale the totals by `decays`, and add `scores` times the block's rows of `factor`."""
         builder, block, tile = self.builder, self._block, self.tile
-        for lane in range(block.lanes):
+        for lane in range(block.lanes if results else 0):
             line = builder.mul(builder.add(block.column(0), lane), tile.rows + PADDING)
             column = builder.vector([builder.extract(row, lane) for row in scores])
             builder.write(self._scores, builder.add(line, block.row(0)), column)
         end = builder.size(other.axis.extent)
         stop = builder.op("min", builder.add(other.first, tile.columns), end)
-        for first, own_block, totals in results:
+        for first, own_tile, totals in results:
+            own_block = Block(builder, own_tile)
             corner = builder.const(0), builder.const(first)
             of_rows, of_columns = own_block.shares(self.position, *corner, other.first)
             left = _Scores(builder, self._scores, of_rows)
@@ -278,8 +297,9 @@ class Blocks:
     ) -> None:
         """Store a result, each row times its scale."""
         builder, stores = self.builder, self.stores_of(number)
-        for row, position in self.each_row(own):
-            for first, block, totals in results:
+        for row, position in self.each_row(own) if results else ():
+            for first, tile, totals in results:
+                block = Block(builder, tile)
                 vector = builder.mul(builder.read(totals[row]), scales[row])
                 width = grid.dividing_lanes(along.extent, block.lanes)
                 for lane in range(0, block.lanes, width):

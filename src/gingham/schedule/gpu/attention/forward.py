@@ -30,31 +30,41 @@ class Forward(Blocks):
         sums = builder.variable(builder.const(0, float32, GPU_LANES))
         for keys in self.met(queries):
             products = self.products(queries, keys, (terms.query, terms.key), roles.depth)
-            scores = self.evaluate(queries, keys, self.score(operand(0)), products, past=-math.inf)
+            scores = [
+                self.evaluate(queries, keys, row, self.score(operand(0)), product, past=-math.inf)
+                for row, product in enumerate(products)
+            ]
             earlier = builder.read(maxima)
             own = [reduce(self._higher, self._elements(row)) for row in scores]
             highest = reduce(self._higher, self.across_rows(own), earlier)
             shifts = self._shifts(highest)
             decays = self.exp(builder.sub(earlier, shifts))
-            pairs = zip(scores, self._elements(shifts), strict=True)
-            weights = [self.exp(builder.sub(row, shift)) for row, shift in pairs]
-            added = builder.vector([builder.fold_lanes("add", row) for row in weights])
+            weights, of_rows = self.by_rows(
+                partial(self._weigh, queries, keys), scores, self._elements(shifts)
+            )
+            added = builder.vector(of_rows)
             builder.assign(maxima, highest)
             builder.assign(sums, builder.op("add", builder.mul(builder.read(sums), decays), added))
-            if not terms.dropout.is_const(1):
-                weights = self.evaluate(queries, keys, operand(0) * terms.dropout, weights)
             values = Factor(terms.value, (roles.width,))
             self.accumulate(results, weights, keys, values, self._elements(decays))
         of_all = self.across_rows(self._elements(builder.read(sums)))
         total = reduce(partial(builder.op, "add"), of_all)
         inverses = builder.op("select", builder.op("eq", total, 0), 0, builder.op("div", 1, total))
         self.store(queries, RESULT, roles.width, results, self._elements(inverses))
-        of_rows = {SHIFT: self._shifts(builder.read(maxima)), INVERSE_SUM: inverses}
+        kept = {SHIFT: self._shifts(builder.read(maxima)), INVERSE_SUM: inverses}
         with builder.only_if(self.leads_rows):
             for row, position in self.each_row(queries):
-                totals = {number: builder.extract(x, row) for number, x in of_rows.items()}
-                Point(builder, position).store(self.stores_of(*of_rows), totals)
+                totals = {number: builder.extract(x, row) for number, x in kept.items()}
+                Point(builder, position).store(self.stores_of(*kept), totals)
         return builder.finish(label_of(roles), points(grid), flops_of(roles, 1, 1))
+
+    def _weigh(
+        self, queries: Side, keys: Side, row: Reg, scores: Reg, shift: Reg
+    ) -> tuple[Reg, Reg]:
+        """A row's weights after dropout, and their sum before it."""
+        weights = self.exp(self.builder.sub(scores, shift))
+        applied = self.evaluate(queries, keys, row, operand(0) * self.terms.dropout, weights)
+        return applied, self.builder.fold_lanes("add", weights)
 
     def _elements(self, vector: Reg) -> list[Reg]:
         return [self.builder.extract(vector, lane) for lane in range(vector.lanes)]

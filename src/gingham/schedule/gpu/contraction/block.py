@@ -76,7 +76,7 @@ class Block:
         totals = [builder.variable(zero) for _ in range(tile.thread_rows * self.vectors)]
         for stage in (left, right):
             stage.fetch()
-        for first in builder.loop(start, stop, tile.depth):
+        for first in builder.loop(start, stop, tile.depth, is_rolled=True):
             for stage in (left, right):
                 stage.share(first)
             builder.barrier()

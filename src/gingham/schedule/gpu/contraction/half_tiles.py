@@ -25,6 +25,21 @@ def pitch_of(unit: MatrixUnit) -> int:
     return DEPTH // 2 + unit.padding
 
 
+def load_shape(factor: Factor, steps: tuple[Axis, ...]) -> tuple[int, int]:
+    """How many places, and how many steps, one load can take. One of the two is 1."""
+    factor, steps = factor.merged(steps)
+    length = grid.dividing_lanes(steps[-1].extent, BLOCK)
+    if length > 1 and factor.is_contiguous_along(steps):
+        return 1, length
+    width = grid.dividing_lanes(factor.side[-1].extent, BLOCK)
+    return (width if factor.is_contiguous_along(factor.side) else 1), 1
+
+
+def held_words(factor: Factor, steps: tuple[Axis, ...], size: int) -> int:
+    """The registers that all threads together hold a tile in. A lone half takes a whole one."""
+    return size * DEPTH // min(max(load_shape(factor, steps)), 2)
+
+
 class HalfTile:
     def __init__(
         self,
@@ -51,11 +66,8 @@ class HalfTile:
         self._counters = [
             StepCounter(builder, steps, group.start, DEPTH, offset, self._run) for offset in offsets
         ]
-        is_by_steps = self._factor.is_contiguous_along(steps) and self._run > 1
-        is_by_side = not is_by_steps and self._factor.is_contiguous_along(self._factor.side)
-        self._width = grid.dividing_lanes(self._factor.side[-1].extent, BLOCK) if is_by_side else 1
-        # Each load's first place and step in its block. It has `width` places, or `length` steps.
-        self._length = self._run if is_by_steps else 1
+        self._width, self._length = load_shape(factor, group.steps)
+        # Each load's first place and step in its block.
         self._loads = [
             (place, step)
             for place in range(0, BLOCK, self._width)

@@ -11,7 +11,7 @@ from gingham.graph.dtypes import float32, int32
 from gingham.graph.kernel import Kernel
 from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import MemRef, Reg, Variable
-from gingham.schedule.gpu.contraction.half_tiles import DEPTH, HalfTile, pitch_of
+from gingham.schedule.gpu.contraction.half_tiles import DEPTH, HalfTile, held_words, pitch_of
 from gingham.schedule.gpu.contraction.product import TiledProduct, Workgroup
 from gingham.schedule.gpu.matrix_unit import Fragment, MatrixUnit
 from gingham.schedule.gpu.spec import GPU_LANES, GPUSpec
@@ -55,10 +55,16 @@ class MatrixProduct(TiledProduct[MatrixTile]):
         self._unit = gpu.matrix_unit
 
     def tiles(self) -> list[MatrixTile]:
+        _, (rows, columns) = self._laid_out()
+
         def fits(tile: MatrixTile) -> bool:
+            totals = tile.rows * tile.columns
+            held = held_words(rows, self._steps, tile.rows) + held_words(
+                columns, self._steps, tile.columns
+            )
             return (
                 tile.threads <= self._gpu.threads
-                and tile.rows * tile.columns <= self._unit.most_totals * tile.threads
+                and totals + held <= self._unit.registers * tile.threads
                 and _local_words(tile, self._unit) * int32.size < self._gpu.local_bytes
             )
 
@@ -138,7 +144,7 @@ class _Teams:
         half = group.factors[0].load.dtype
         for stage in stages:
             stage.fetch()
-        for first in builder.loop(group.start, group.stop, DEPTH):
+        for first in builder.loop(group.start, group.stop, DEPTH, is_rolled=True):
             for stage in stages:
                 stage.share(first)
             builder.barrier()
@@ -163,7 +169,7 @@ class _Teams:
         (strip_rows, gap), pitch = self._gaps, tile.columns + GPU_LANES
         corner = builder.add(builder.mul(self._corner[0], pitch), self._corner[1])
         first = builder.add(corner, self._offset(held, pitch))
-        for strip in builder.loop(0, len(totals)):
+        for strip in builder.loop(0, len(totals), is_rolled=True):
             # Registers cannot be indexed, so each turn takes the first and moves the others up.
             values = [[builder.read(total) for total in row] for row in totals]
             for total, following in zip(
@@ -177,7 +183,9 @@ class _Teams:
                     builder.write(self._memory, at, builder.extract(bits, lane))
             builder.barrier()
             per_row = tile.columns // GPU_LANES
-            for vector in builder.loop(builder.thread(), strip_rows * per_row, tile.threads):
+            for vector in builder.loop(
+                builder.thread(), strip_rows * per_row, tile.threads, is_rolled=True
+            ):
                 row, number_in_row = builder.divmod(vector, per_row)
                 column = builder.mul(number_in_row, GPU_LANES)
                 at = builder.add(builder.mul(row, pitch), column)

@@ -124,8 +124,7 @@ class TiledProduct(ABC, Generic[Shape]):
         factors.sort(key=lambda f: any(ix.stride_along(written, axis) == 1 for axis in f.side))
         self._rows, self._columns = factors
         outputs, depth = points(kernel.axes), ix.hint(points(self._steps))
-        most = max(tile.thread_rows * tile.thread_columns for tile in gpu.tiles)
-        for_largest = min(round(gpu.fill * most / ix.hint(outputs)), depth // LONG_PART)
+        for_largest = min(round(gpu.fill * gpu.most_totals / ix.hint(outputs)), depth // LONG_PART)
         wanted = max(gpu.fill * USUAL_OUTPUTS // ix.hint(outputs), for_largest)
         self._part = part_length(outputs, points(self._steps), wanted)
         self._parts = ix.ceil_div(points(self._steps), self._part) if self._part else 1
@@ -150,16 +149,20 @@ class TiledProduct(ABC, Generic[Shape]):
         threads = groups * tile.threads * ix.hint(points(self._batch) * self._parts)
         return max(threads, self._gpu.fill)
 
-    def schedule(self, tile: Shape, following: Kernel | None = None) -> list[Launch | Kernel]:
-        """The product, and then `following`. If that sums one factor, the product does it too."""
-        before: list[Kernel] = []
-        factors = []
+    def _laid_out(self) -> tuple[list[Kernel], list[Factor]]:
+        """The kernels that copy awkward factors, and both factors as they are then read."""
+        copies, factors = [], []
         for factor, other in ((self._rows, self._columns), (self._columns, self._rows)):
             is_shared = ix.hint(other.extent) >= LEAST_SHARING_TO_COPY
             if is_shared and factor.is_worth_copying(self._batch, self._steps):
                 copy, factor = factor.copied(self._batch, self._steps)
-                before.append(copy)
+                copies.append(copy)
             factors.append(factor)
+        return copies, factors
+
+    def schedule(self, tile: Shape, following: Kernel | None = None) -> list[Launch | Kernel]:
+        """The product, and then `following`. If that sums one factor, the product does it too."""
+        before, factors = self._laid_out()
         order = (*self._batch, *self._rows.side, *self._columns.side)
         kernel, part = replace(self._kernel, axes=order), Axis("part", 1)
         after: list[Kernel] = []
