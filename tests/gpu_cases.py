@@ -2,6 +2,8 @@
 
 import contextlib
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from gpu_shapes import GPUS, imitate
 from support import check, running_engine
 
 import gingham
+from gingham.graph.passes import stencils
 from gingham.graph.passes.memory import MemoryPlan
 from gingham.runtime import pool, program
 
@@ -27,6 +30,10 @@ def normalize(x):
 
 def batch_norm(x):
     return F.batch_norm(x, None, None, training=True)
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(x, x.flip(1), x.flip(2), is_causal=True)
 
 
 def spread(indices, rows):
@@ -55,6 +62,14 @@ def cases():
         "reduction": ("reduce", reduce, rand(67, 132)),
         "split reduction": ("reduce", lambda x: x.sum(0), rand(9001, 3)),
         "rows": ("rows", normalize, rand(19, 301)),
+        "column sums": (
+            "rows",
+            lambda x, *y: F.layer_norm(x, (132,), *y),
+            rand(203, 132),
+            rand(132),
+            rand(132),
+        ),
+        "attention": ("attention", attend, rand(1, 35, 8)),
         "map": ("map", lambda x, y: (x.t().contiguous() * 2, y + y, y > 9), rand(21, 35), bytes_),
         "scatter": ("scatter", F.embedding, torch.randint(9, (45,)), rand(9, 12)),
     }
@@ -76,11 +91,19 @@ def launched():
     driver.schedule = schedule
 
 
+def fuse_winograd():
+    """Within the context that this returns, the fused form takes even small convolutions."""
+    driver = running_engine().driver
+    driver.limits = replace(driver.limits, fused_winograd_work=0)
+    return mock.patch.object(stencils, "LEAST_GAIN", 0)
+
+
 def check_case(device, name):
     word, function, *inputs = cases()[name]
     with launched() as labels:
         check(device, function, *inputs)
-    assert word in (label.split()[0] for label in labels), labels
+    if word != "attention" or running_engine().driver.limits.attention:
+        assert word in (label.split()[0] for label in labels), labels
 
 
 def give_each_buffer_its_exact_size():
@@ -107,3 +130,8 @@ if __name__ == "__main__":
     running_engine().driver.source = lambda function: source(function).replace(fault, "")
     for name in names or cases():
         check_case(device, name)
+    if kind == "discrete":
+        with fuse_winograd(), launched() as labels:
+            operands = torch.randn(1, 16, 12, 16), torch.randn(32, 16, 3, 3)
+            check(device, F.conv2d, *operands, differentiate=False)
+        assert any(label.startswith("winograd fused") for label in labels)

@@ -1,4 +1,4 @@
-"""Attention in blocks: the CPU's own kernel, and the strips that ordinary kernels take."""
+"""Attention in blocks: each family's own kernel, and the strips that ordinary kernels take."""
 
 import math
 import random
@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from gpu_cases import launched
+from gpu_shapes import GPUS, imitate
 from support import assert_same, check, running_engine
 from torch.nn.functional import scaled_dot_product_attention as attend
 
@@ -52,10 +54,20 @@ def check_random_case(device, seed, longest):
     check(device, joined, torch.randn(sum(sizes), dtype=dtype), mask)
 
 
+@pytest.mark.target("llvm")
 def test_the_kernel_at_random_sizes(tuned, request):
     first = sum(request.node.name.encode())
     for seed in range(first, first + len(MASKS)):
         check_random_case(tuned, seed, 330)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("seed", range(len(MASKS)))
+def test_the_gpu_kernel_at_random_sizes(gpu, seed):
+    imitate(list(GPUS)[seed % len(GPUS)])
+    with launched() as labels:
+        check_random_case(gpu, seed, 200)
+    assert sum(label.startswith("attention") for label in labels) >= 2
 
 
 @pytest.fixture

@@ -9,12 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_shapes import GPUS, imitate
-from support import check, require, run_program
+from support import assert_same, check, require, run_program
+from vendor_emulation import emulate_exchange
 
 import gingham
 from gingham.schedule.gpu import contraction
 from gingham.schedule.gpu.contraction.staged import StagedProduct
-from gingham.schedule.gpu.spec import PROFILES
+from gingham.schedule.gpu.spec import PROFILES, Tile
 
 TILES = sorted({tile for profile in PROFILES.values() for tile in profile.tiles})
 
@@ -40,6 +41,31 @@ def test_each_tile(gpu, restart, monkeypatch, tile):
     depth = 44 if TILES.index(tile) % 2 else 43
     operands = torch.randn(tile.rows + 5, depth), torch.randn(2 * tile.columns - 4, depth)
     check(gpu, lambda x, weight: F.linear(x, weight).relu(), *operands, differentiate=False)
+
+
+@pytest.mark.target("opencl")
+@pytest.mark.parametrize(("width", "partner"), [(8, "^"), (32, "^"), (32, "&")])
+def test_threads_exchange_values_unless_that_fails_its_trial(gpu, capsys, width, partner):
+    imitate("discrete")
+    emulate_exchange(width, partner)
+    check(gpu, gpu_cases.normalize, torch.randn(19, 601), differentiate=False)
+    assert ("exchange is wrong" in capsys.readouterr().err) == (partner != "^")
+
+
+@pytest.mark.parametrize("rows", [43, 1300])
+def test_a_bias_is_summed_with_its_weight_alike_in_every_tile(gpu, restart, monkeypatch, rows):
+    x, grad, sums = torch.randn(rows, 20), torch.randn(rows, 70), []
+    for tile in (Tile(64, 16, 8, 8, 8), Tile(32, 32, 16, 4, 4)):
+        restart(gpu_profile="nvidia")
+        monkeypatch.setattr(StagedProduct, "tiles", lambda _, tile=tile: [tile])
+        layer = torch.nn.Linear(20, 70).to(gpu)
+        with gpu_cases.launched() as labels:
+            layer(x.to(gpu)).backward(grad.to(gpu))
+            sums.append(layer.bias.grad.cpu())
+        # Only a product that is split has reductions after it.
+        assert rows > 1000 or "reduce add" not in labels
+    assert_same(sums[0], grad.sum(0))
+    assert torch.equal(*sums)
 
 
 def test_a_sum_that_outgrows_its_plan_stays_accurate(gpu):
@@ -100,8 +126,8 @@ def test_the_winner_of_a_trial_is_kept_on_disk(tuned_product):
 def test_a_wrong_candidate_is_dropped_for_good(tuned_product, monkeypatch, wrong_count):
     schedule, wrong = StagedProduct.schedule, []
 
-    def skipping_a_group(product, tile):
-        *before, launch = schedule(product, tile)
+    def skipping_a_group(product, tile, following=None):
+        *before, launch = schedule(product, tile, following)
         if len(wrong) < wrong_count and tile not in wrong:
             wrong.append(tile)
         return [*before, replace(launch, tasks=launch.tasks - (tile in wrong))]

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from gpu_cases import launched
 from gpu_shapes import imitate
-from matrix_emulation import emulate
 from support import check
+from vendor_emulation import emulate
 
 from gingham.graph.dtypes import bfloat16
 from gingham.schedule.gpu.contraction.matrices import TILES, MatrixProduct

@@ -3,19 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, running_engine
+from gpu_cases import fuse_winograd, launched
+from gpu_shapes import imitate
+from support import assert_same, check
 
 
 @pytest.fixture
 def convolve(device):
     """All three passes on both sides. It fails unless the device used Winograd's method."""
-    driver, labels = running_engine().driver, []
-    schedule = driver.schedule
-
-    def noting_labels(*arguments):
-        launches, status = schedule(*arguments)
-        labels.extend(launch.label for launch in launches)
-        return launches, status
 
     def passes(image, weight, grad):
         image, weight = (x.detach().requires_grad_() for x in (image, weight))
@@ -23,12 +18,12 @@ def convolve(device):
         return [result.detach(), *torch.autograd.grad(result, (image, weight), grad)]
 
     def both(*inputs):
-        found = [x.cpu() for x in passes(*(x.to(device) for x in inputs))]
+        with launched() as labels:
+            found = [x.cpu() for x in passes(*(x.to(device) for x in inputs))]
         assert any(label.startswith("winograd") for label in labels)
         # In float64 PyTorch takes the direct form too.
         return found, [x.float() for x in passes(*(x.double() for x in inputs))]
 
-    driver.schedule = noting_labels
     return both
 
 
@@ -75,3 +70,20 @@ def test_a_special_value_reaches_only_what_reads_it(convolve, shapes, special, o
     if operand == 0:
         inputs[0][0, -1, 0, -1] = special
     assert_same(*convolve(*inputs))
+
+
+@pytest.mark.target("opencl")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_fused_form_on_a_gpu(gpu, dtype):
+    imitate("discrete")
+    image, weight = torch.randn(3, 32, 10, 14).to(dtype), torch.randn(64, 32, 3, 3).to(dtype)
+    counts = holes(image.shape).to(dtype), torch.ones_like(weight)
+    image[1, 3, 7, 6] = torch.nan
+
+    def layer(image, weight):
+        return F.conv2d(image, weight, padding=1)
+
+    with fuse_winograd(), launched() as labels:
+        check(gpu, layer, image, weight, differentiate=dtype is torch.float32)
+        assert torch.equal(layer(*(x.to(gpu) for x in counts)).cpu(), layer(*counts))
+    assert any(label.startswith("winograd fused") for label in labels)

@@ -27,6 +27,7 @@ from gingham.targets.webgpu.driver import WebGPUDriver
 asked, *workloads = sys.argv[1:]
 target, _, unit = asked.partition(":")
 opencl.unit_of = lambda _: {known.name: known for known in UNITS}[unit] if unit else None
+opencl.is_rdna = lambda _: unit.startswith(("dot2", "wmma"))
 opencl.exchange_of = lambda _: EXCHANGES.get(read_settings().gpu_profile)
 steps, planned, stock_compiled = defaultdict(list), [], KernelCache.compiled
 

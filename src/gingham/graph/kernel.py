@@ -63,6 +63,8 @@ class Stencil:
     filter: Axis
     # Winograd's method takes squares of the result of this size.
     tile: int
+    # True if, on a GPU, the image's and the results' transforms share the product's launch.
+    is_fused: bool = False
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,10 @@ class Limits:
     winograd_channels: int = 128
     # True if Winograd's method writes its transformed arrays to memory, and not just to a cache.
     stores_transforms: bool = True
+    # How many tiles times filters keep the device busy, if it has a form that stores none.
+    fused_winograd_work: int | None = None
+    # The half types for which a matrix unit is quicker than Winograd's method.
+    matrix_factors: tuple[DType, ...] = ()
     # None if the target has no kernel for the whole of attention.
     attention: AttentionLimits | None = None
     # The half types in which its contractions take their factors.

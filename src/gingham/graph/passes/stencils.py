@@ -1,6 +1,7 @@
 """Finds the contractions that are passes of a 3x3 convolution, for Winograd's method."""
 
 import itertools
+from dataclasses import replace
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
@@ -17,6 +18,9 @@ IMAGE_COST = 14
 FILTER_COST = 7
 # The direct method must cost this many times as much, since its tiles are the more efficient.
 LEAST_GAIN = 1.3
+# The fused form takes this many tiles and filters in a workgroup, and channels in a turn.
+FUSED_BLOCK = 32
+FUSED_DEPTH = 8
 MOST_STORED_BYTES = 128 << 20
 MOST_EPILOGUE_NODES = 64
 # One thread redoes a result. With its outer loop, this is within the 65,535 turns of lavapipe.
@@ -26,6 +30,8 @@ MOST_REDONE_STEPS = 1 << 15
 def find_stencil(kernel: Kernel, addresses: list[Index], limits: Limits) -> Stencil | None:
     """Recognise a 3x3 convolution worth transforming, from its two factors' `addresses`."""
     if kernel.term.dtype is not float32 or not all(map(ix.is_affine, addresses)):
+        return None
+    if all(factor.dtype in limits.matrix_factors for factor in kernel.term.args):
         return None
     found = (
         stencil
@@ -63,10 +69,13 @@ def _roles(
     if ix.axes_of(addresses[1 - image]) != others or len(kernel.all_axes) != 6 + len(batch):
         return None
     widths = channels[0].extent, filters[0].extent
-    if not all(isinstance(width, int) and width >= limits.winograd_channels for width in widths):
+    if not all(isinstance(width, int) for width in widths):
         return None
     axes = (row, column), (row_tap, column_tap), channels[0], filters[0]
     options = [Stencil(image, is_gradient, batch, *axes, tile) for tile in TILE_SIZES]
+    fused = replace(options[0], is_fused=True)
+    options *= min(map(int, widths)) >= limits.winograd_channels
+    options += [fused] * _can_be_fused(fused, limits)
     if limits.stores_transforms:
         options = [stencil for stencil in options if _can_be_stored(stencil, kernel, limits)]
 
@@ -78,11 +87,25 @@ def _roles(
     return best if is_quicker else None
 
 
+def _can_be_fused(stencil: Stencil, limits: Limits) -> bool:
+    tiles = ix.hint(points((*stencil.batch, *tile_axes(stencil))))
+    channels, filters = int(stencil.channel.extent), int(stencil.filter.extent)
+    return (
+        limits.fused_winograd_work is not None
+        and not stencil.is_gradient
+        and (channels % FUSED_DEPTH, filters % FUSED_BLOCK) == (0, 0)
+        and tiles * filters >= limits.fused_winograd_work
+    )
+
+
 def _can_be_stored(stencil: Stencil, kernel: Kernel, limits: Limits) -> bool:
     """True if the tiles cover the result exactly, and each transformed array fits in a page."""
     tiles = ix.hint(points((*stencil.batch, *tile_axes(stencil))))
     sizes = sorted([tiles, ix.hint(stencil.channel.extent), ix.hint(stencil.filter.extent)])
-    nbytes = (stencil.tile + TAPS - 1) ** 2 * sizes[1] * sizes[2] * float32.size
+    largest = sizes[1] * sizes[2]
+    if stencil.is_fused:
+        largest = ix.hint(points((stencil.channel, stencil.filter)))
+    nbytes = (stencil.tile + TAPS - 1) ** 2 * largest * float32.size
     is_whole = all(place.extent % stencil.tile == 0 for place in stencil.places)
     # The epilogue is compiled once for every place of a tile.
     is_small = len(ex.walk(kernel.expressions)) <= MOST_EPILOGUE_NODES
@@ -115,8 +138,8 @@ def _cost(stencil: Stencil) -> int:
 
 
 def _stored_bytes(stencil: Stencil) -> int:
-    """The three transformed arrays. Each byte is moved twice, and a multiply-add is two flops."""
+    """The transformed arrays. Each byte is moved twice, and a multiply-add is two flops."""
     tiles = ix.hint(points((*stencil.batch, *tile_axes(stencil))))
     channels, filters = ix.hint(stencil.channel.extent), ix.hint(stencil.filter.extent)
-    each = tiles * (channels + filters) + channels * filters
+    each = tiles * (channels + filters) * (not stencil.is_fused) + channels * filters
     return (stencil.tile + TAPS - 1) ** 2 * each * float32.size

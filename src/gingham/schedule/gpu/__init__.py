@@ -97,7 +97,7 @@ def _launches(work: Iterable[Work], gpu: GPUSpec, autotuner: Autotuner) -> list[
         elif item.reduction and item.reduction.attention:
             launches += finish([schedule_attention(item, gpu)])
         elif item.reduction and item.reduction.stencil:
-            launches += finish(schedule_winograd(with_wide_factors(item, gpu), gpu))
+            launches += finish(schedule_winograd(item, gpu))
         elif item.reduction and item.reduction.is_contraction:
             launches += finish(schedule_contraction(item, next_sum(), gpu, autotuner, finish))
         elif item.reduction and item.reduction.is_narrow:

@@ -34,7 +34,7 @@ class MatrixUnit(NamedTuple):
     # The words between two lines of a tile, which keep a team's reads in different banks.
     padding: int
     # How many of a thread's registers can hold totals, and the next tile on its way.
-    registers: int = 112
+    registers: int = 128
 
 
 def grid_of(lines: range, words: range) -> tuple[Pair, ...]:

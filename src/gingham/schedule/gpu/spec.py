@@ -98,6 +98,15 @@ class GPUSpec:
     def tiles(self) -> tuple[Tile, ...]:
         return PROFILES[self.profile].tiles
 
+    def with_matrix_unit(self, unit: MatrixUnit) -> "GPUSpec":
+        limits = replace(self.limits, matrix_factors=unit.halves)
+        return replace(self, matrix_unit=unit, limits=limits)
+
+    def with_fused_winograd(self) -> "GPUSpec":
+        """For a device that stays busy while each thread holds about 160 registers."""
+        # A thread finishes four tiles of one filter.
+        return replace(self, limits=replace(self.limits, fused_winograd_work=4 * self.fill))
+
     @property
     def busy_groups(self) -> int:
         """How many large groups run side by side, so that fewer would end no sooner."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import time
 import warnings
 from collections import deque
@@ -75,6 +76,10 @@ def _pinned_blocks_of(queue: Any) -> PinnedBlocks:
     return PinnedBlocks(pin)
 
 
+def is_rdna(device: Any) -> bool:
+    return bool(re.match(r"gfx1\d\d\d", device.name))
+
+
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
     try:
@@ -120,8 +125,11 @@ class OpenCLDriver(GPUDriver):
         spec = describe_gpu(profile, threads, device.local_mem_size, units, limits)
         if "conversions" not in off:
             spec = replace(spec, conversions=("from_float16", "to_float16"))
-        if "matrices" not in off:
-            spec = replace(spec, matrix_unit=unit_of(device))
+        if "matrices" not in off and (unit := unit_of(device)):
+            spec = spec.with_matrix_unit(unit)
+        # Older Radeons would be left one wave.
+        if profile == "nvidia" or is_rdna(device):
+            spec = spec.with_fused_winograd()
         self.exchange = None if "subgroups" in off else exchange_of(device)
         if self.exchange:
             spec = replace(spec, exchange_width=self.exchange.width)

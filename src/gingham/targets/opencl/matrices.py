@@ -75,7 +75,7 @@ ALCHEMIST = MatrixUnit(
     right=Fragment(_STILL, _DOWN, _line(8)),
     totals=Fragment(_STILL, _ACROSS, _EIGHT_DOWN),
     padding=4,
-    registers=48,
+    registers=54,
 )
 # The instruction takes one half of each row from a thread, so two threads read the same word.
 BATTLEMAGE = ALCHEMIST._replace(

@@ -35,9 +35,11 @@ def load_shape(factor: Factor, steps: tuple[Axis, ...]) -> tuple[int, int]:
     return (width if factor.is_contiguous_along(factor.side) else 1), 1
 
 
-def held_words(factor: Factor, steps: tuple[Axis, ...], size: int) -> int:
-    """The registers that all threads together hold a tile in. A lone half takes a whole one."""
-    return size * DEPTH // min(max(load_shape(factor, steps)), 2)
+def registers_for(factor: Factor, steps: tuple[Axis, ...], elements: int) -> int:
+    """What a thread needs to count steps and hold its elements. A lone half takes one."""
+    _, merged = factor.merged(steps)
+    counters = BLOCK // grid.dividing_lanes(merged[-1].extent, BLOCK)
+    return counters * len(merged) + elements // min(max(load_shape(factor, steps)), 2)
 
 
 class HalfTile:

@@ -11,7 +11,7 @@ from gingham.graph.dtypes import float32, int32
 from gingham.graph.kernel import Kernel
 from gingham.loops.builder import Builder, Int
 from gingham.loops.ir import MemRef, Reg, Variable
-from gingham.schedule.gpu.contraction.half_tiles import DEPTH, HalfTile, held_words, pitch_of
+from gingham.schedule.gpu.contraction.half_tiles import DEPTH, HalfTile, pitch_of, registers_for
 from gingham.schedule.gpu.contraction.product import TiledProduct, Workgroup
 from gingham.schedule.gpu.matrix_unit import Fragment, MatrixUnit
 from gingham.schedule.gpu.spec import GPU_LANES, GPUSpec
@@ -55,16 +55,16 @@ class MatrixProduct(TiledProduct[MatrixTile]):
         self._unit = gpu.matrix_unit
 
     def tiles(self) -> list[MatrixTile]:
-        _, (rows, columns) = self._laid_out()
+        _, factors = self._laid_out()
 
         def fits(tile: MatrixTile) -> bool:
-            totals = tile.rows * tile.columns
-            held = held_words(rows, self._steps, tile.rows) + held_words(
-                columns, self._steps, tile.columns
+            sides = zip(factors, (tile.rows, tile.columns), strict=True)
+            staging = sum(
+                registers_for(x, self._steps, n * DEPTH // tile.threads) for x, n in sides
             )
             return (
                 tile.threads <= self._gpu.threads
-                and totals + held <= self._unit.registers * tile.threads
+                and tile.rows * tile.columns // tile.threads + staging <= self._unit.registers
                 and _local_words(tile, self._unit) * int32.size < self._gpu.local_bytes
             )
 

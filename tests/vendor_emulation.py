@@ -1,4 +1,4 @@
-"""Gives an OpenCL driver a vendor's matrix instruction, written in plain C from its manual.
+"""Gives an OpenCL driver a vendor's instructions, written in plain C from its manual.
 
 These layouts owe nothing to the product's own table, so a slip in that one shows.
 """
@@ -7,6 +7,8 @@ import re
 from dataclasses import replace
 
 from support import running_engine
+
+from gingham.targets.opencl.exchanges import Exchange
 
 # By instruction: a team's threads and the steps; the thread and the half that hold the left
 # factor's (m, k), and the right one's (k, n); and the m and n of total `i` in thread `t`.
@@ -78,7 +80,8 @@ def _for_mma(found):
 def emulate(unit, fault=("", "")):
     """From now on, the running engine has the unit. `fault` is a change to the emulation's text."""
     driver = running_engine().driver
-    driver.spec, source = replace(driver.spec, matrix_unit=unit), driver.source
+    driver.spec, source = driver.spec.with_matrix_unit(unit), driver.source
+    driver.limits = driver.spec.limits
     product = _PRODUCT.format(*LAYOUTS[unit.name]) if unit.name in LAYOUTS else ""
     header = f"{_SHARED}{product}#endif\n".replace(*fault)
 
@@ -98,3 +101,14 @@ def emulate(unit, fault=("", "")):
 
     driver.source = emulating
     driver.identity += f" with {unit.name} {fault}"
+
+
+def emulate_exchange(width, partner="^"):
+    """From now on, the running engine's threads swap values, through local memory."""
+    driver, wait = running_engine().driver, "barrier(CLK_LOCAL_MEM_FENCE);"
+    put = f"swapped[get_local_id(0)] = {{value}}; {wait}"
+    take = f"{{result}} = swapped[get_local_id(0) {partner} {{mask}}]; {wait}"
+    driver.exchange, source = Exchange(width, put + take), driver.source
+    driver.spec = replace(driver.spec, exchange_width=width)
+    driver.source = lambda x: source(x).replace(") {\n", ") { local float swapped[256];\n", 1)
+    driver.identity += f" with exchanges {partner}"
