@@ -80,8 +80,6 @@ def _narrowed(
         elif isinstance(value, Map) and value.dtype.is_float:
             narrow = bits_of(body)
             if narrow is not None and narrow.op != "const":
-                # A reshape of what lies in that order already is a view.
-                narrow = ex.rewrite_indices(narrow, ix.recombine)
                 bits[value] = own = Map(value.shape, value.axes, value.indices, narrow)
                 own.serial, bodies[own] = value.serial + JUST_AFTER, narrow
     return needed(bodies, roots) if bits else bodies

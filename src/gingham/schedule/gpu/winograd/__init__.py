@@ -2,7 +2,6 @@
 
 from gingham.graph.kernel import Kernel
 from gingham.loops.ir import Launch
-from gingham.schedule.gpu.halves import with_wide_factors
 from gingham.schedule.gpu.spec import GPUSpec
 from gingham.schedule.gpu.winograd.fused import LOCAL_BYTES, THREADS, Fused
 from gingham.schedule.gpu.winograd.stored import through_memory
