@@ -39,6 +39,7 @@ FEATURES = (
     "high-limits",
     "conversions",
     "matrices",
+    "attention",
     "half",
 )
 LEAST_FEATURES = frozenset(FEATURES) - {"half"}

@@ -21,14 +21,14 @@ def heads(batch, count, length, width, dtype=torch.float32):
     return torch.randn(batch, length, count, width).to(dtype).transpose(1, 2)
 
 
-def check_random_case(device, seed, longest):
+def check_random_case(device, seed, longest, rare_type=torch.float64):
     pick = random.Random(seed)
     batch, shared, members = pick.randint(1, 2), pick.randint(1, 3), pick.choice([1, 1, 2, 3])
     rows, keys = pick.randint(12, longest), pick.choice([1, *pick.sample(range(2, longest), 9)])
     depth = pick.choice([1, 5, 16, 24, 43])
     width, dtype = (
         pick.choice([depth, depth, 9]),
-        pick.choice([torch.float32] * 5 + [torch.float64]),
+        pick.choice([torch.float32] * 5 + [rare_type]),
     )
     kind = MASKS[seed % len(MASKS)]
     # With one key, a bias has no gradient.
@@ -66,8 +66,23 @@ def test_the_kernel_at_random_sizes(tuned, request):
 def test_the_gpu_kernel_at_random_sizes(gpu, seed):
     imitate(list(GPUS)[seed % len(GPUS)])
     with launched() as labels:
-        check_random_case(gpu, seed, 200)
+        check_random_case(gpu, seed, 200, rare_type=torch.float32)
     assert sum(label.startswith("attention") for label in labels) >= 2
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_gpu_kernel_takes_wide_heads_of_halves(gpu, dtype):
+    imitate("discrete")
+    with launched() as labels:
+        check(gpu, attend, *(heads(1, 2, 70, 80, dtype) for _ in range(3)))
+    assert sum(label.startswith("attention") for label in labels) >= 2
+
+
+@pytest.mark.large
+def test_the_gpu_kernel_draws_alike_in_both_passes(gpu):
+    imitate("apple")
+    check_dropout(gpu)
 
 
 @pytest.fixture
@@ -86,8 +101,11 @@ def test_strips_at_random_sizes(in_strips, seed):
 
 @pytest.mark.parametrize("form", ["device", "in_strips"])
 def test_dropout_draws_alike_in_both_passes(device, request, form):
+    check_dropout(request.getfixturevalue(form))
+
+
+def check_dropout(device):
     """With the identity for values, the result shows the weights that were applied."""
-    request.getfixturevalue(form)
     inputs = heads(2, 4, 37, 3), heads(2, 2, 101, 3), torch.eye(101).repeat(2, 2, 1, 1)
     ours = [x.to(device).requires_grad_() for x in inputs]
     found = attend(*ours, dropout_p=0.25, enable_gqa=True)

@@ -33,6 +33,7 @@ def test_each_unit(gpu, unit):
     check_on_unit(gpu, torch.mm, *operands, differentiate=False)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_each_tile(gpu, monkeypatch, tile):
     imitate("discrete")

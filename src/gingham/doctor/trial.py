@@ -94,7 +94,7 @@ def _engine_checks() -> list[Check]:
             [_signs(67, 72).bfloat16(), _signs(72, 45).bfloat16()],
             feature="matrices",
         ),
-        Check("attention", _attention, [torch.randn(1, 2, 75, 24)], True),
+        Check("attention", _attention, [torch.randn(1, 2, 75, 24)], True, "attention"),
         Check(
             "float64",
             lambda x: (x + 1e-12 - x) * 1e12,

@@ -75,7 +75,7 @@ _ROWS = (
         finder="gingham.targets.opencl.probe:find_devices",
         driver="gingham.targets.opencl.driver:OpenCLDriver",
         packages=("pyopencl",),
-        features=("float64", "subgroups", "conversions", "matrices", "half"),
+        features=("float64", "subgroups", "conversions", "matrices", "attention", "half"),
         is_deprecated_on_macos=True,
     ),
     Target(

@@ -43,9 +43,9 @@ def _suits(results: list[Attend], limits: Limits) -> bool:
     roles, body, allowed = results[0].roles, results[0].body, limits.attention
     if not allowed or (body.dtype is float64 and not allowed.takes_float64):
         return False
-    heads, queries = ix.hint(points(roles.heads)), ix.hint(points([roles.member, roles.query]))
+    heads, queries = points(roles.heads), points([roles.member, roles.query])
     # For each head: how many rows have tasks of their own, and how many each of those meets.
-    walks = [(queries, ix.hint(roles.key.extent))]
+    walks = [(queries, roles.key.extent)]
     walks += [walks[0][::-1]] * roles.is_gradient
     # A result may be stored rounded as well.
     arrays = [*results, *arrays_of(results[0], body)]
@@ -53,7 +53,10 @@ def _suits(results: list[Attend], limits: Limits) -> bool:
         roles.query.extent >= allowed.fewest_queries
         and all(axis.extent <= allowed.widest for axis in (roles.depth, roles.width))
         and all(met <= allowed.longest for _, met in walks)
-        and all(met <= SHORT_WALK or 2 * heads * own >= allowed.busy_rows for own, met in walks)
+        and all(
+            ix.hint(met) <= SHORT_WALK or 2 * ix.hint(heads * own) >= allowed.busy_rows
+            for own, met in walks
+        )
         and limits.admits(arrays, ex.walk([body]))
     )
 

@@ -4,6 +4,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,12 +52,14 @@ class GPUDriver(ABC):
     compiles_in_parallel = False
     is_tuned = True
 
-    def __init__(self, spec: GPUSpec, memory_bytes: int) -> None:
-        """`memory_bytes` is 0 if it is unknown."""
+    def __init__(self, spec: GPUSpec, memory_bytes: int, off: Collection[str]) -> None:
+        """`memory_bytes` is 0 if it is unknown. The features in `off` are not to be used."""
         # Making an activation again costs a pass over memory, so it is kept while there is room.
         self.limits = replace(
             spec.limits, roomy_bytes=max(memory_bytes // 2, spec.limits.roomy_bytes)
         )
+        if "attention" in off:
+            self.limits = replace(self.limits, attention=None)
         self.spec = replace(spec, limits=self.limits)
         self.capacity = memory_bytes or UNKNOWN_CAPACITY
         self._process = os.getpid()

@@ -133,7 +133,7 @@ class OpenCLDriver(GPUDriver):
         self.exchange = None if "subgroups" in off else exchange_of(device)
         if self.exchange:
             spec = replace(spec, exchange_width=self.exchange.width)
-        super().__init__(spec, device.global_mem_size)
+        super().__init__(spec, device.global_mem_size, off)
         self._options = ["-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")

@@ -101,7 +101,7 @@ class WebGPUDriver(GPUDriver):
             # WGSL does not say how `pack2x16float` rounds, or what it makes of an overflow.
             conversions=() if "conversions" in off else ("from_float16",),
         )
-        super().__init__(spec, found.memory_bytes)
+        super().__init__(spec, found.memory_bytes, off)
         immediate_bytes = allowed["max-immediate-size"] * ("immediates" in features)
         self.dialect = Dialect("shader-int64" in features, immediate_bytes, page_bytes)
         self.identity = f"WebGPU {found.name} {found.driver}"

@@ -93,7 +93,9 @@ class Blocks:
     def __init__(self, kernel: Kernel, gpu: GPUSpec) -> None:
         self.roles, self.terms, self._gpu = kernel.attention, Terms(*kernel.term.args), gpu
         self._stores = kernel.stores
-        longest = max(ix.hint(axis.extent) for axis in (self.roles.query, self.roles.key))
+        lengths = self.roles.query.extent, self.roles.key.extent
+        # One that varies may grow, and keeps its plan.
+        longest = max(n if isinstance(n, int) else OWNED_ROWS[0] for n in lengths)
         # The gradient holds two kinds of score, and two results beside them.
         most_scores = max(gpu.most_totals, 32) // (4 if self.roles.is_gradient else 2)
         tile = next(
