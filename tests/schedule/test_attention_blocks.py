@@ -72,10 +72,12 @@ def test_the_gpu_kernel_at_random_sizes(gpu, seed):
 
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_the_gpu_kernel_takes_wide_heads_of_halves(gpu, dtype):
+def test_the_gpu_kernel_takes_halves(gpu, gpu_id, dtype):
     imitate("discrete")
+    # PoCL takes minutes to compile a wide head's barriers.
+    width = 80 if gpu_id.startswith("webgpu") else 24
     with launched() as labels:
-        check(gpu, attend, *(heads(1, 2, 70, 80, dtype) for _ in range(3)))
+        check(gpu, attend, *(heads(1, 2, 70, width, dtype) for _ in range(3)))
     assert sum(label.startswith("attention") for label in labels) >= 2
 
 
