@@ -322,6 +322,13 @@ class Builder:
     def assign(self, variable: Variable, value: Reg) -> None:
         self._blocks[-1].append(ir.Assign(variable, value))
 
+    def take_first(self, variables: Sequence[Variable], count: int = 1) -> list[Reg]:
+        """Read the first variables, and move the others up. A loop cannot index registers."""
+        values = [self.read(variable) for variable in variables]
+        for variable, following in zip(variables, values[count:], strict=False):
+            self.assign(variable, following)
+        return values[:count]
+
     def spill(self, memory: MemRef, totals: list[tuple[Reg, Variable]], adds: Reg | None) -> None:
         """Write each variable at its index. Where `adds` holds, add what was there."""
         if adds is not None:

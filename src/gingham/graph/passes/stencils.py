@@ -74,8 +74,10 @@ def _roles(
     axes = (row, column), (row_tap, column_tap), channels[0], filters[0]
     options = [Stencil(image, is_gradient, batch, *axes, tile) for tile in TILE_SIZES]
     fused = replace(options[0], is_fused=True)
-    options *= min(map(int, widths)) >= limits.winograd_channels
-    options += [fused] * _can_be_fused(fused, limits)
+    if min(map(int, widths)) < limits.winograd_channels:
+        options = []
+    if _can_be_fused(fused, limits):
+        options.append(fused)
     if limits.stores_transforms:
         options = [stencil for stencil in options if _can_be_stored(stencil, kernel, limits)]
 

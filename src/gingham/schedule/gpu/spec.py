@@ -137,7 +137,7 @@ def describe_gpu(
         narrow_factors=narrow,
         flops_per_byte=known.flops_per_byte,
         # The kernel saves bytes with more arithmetic, which does not pay on a processor.
-        attention=attention if known.flops_per_byte else None,
+        attention=attention if known.flops_per_byte and threads >= 64 else None,
     )
     return GPUSpec(profile, threads, local_bytes, fill, lanes, limits)
 

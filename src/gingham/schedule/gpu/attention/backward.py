@@ -86,7 +86,10 @@ class Backward(Blocks):
         return Point(self.builder, {}).values([self.terms.scale]) * GPU_LANES
 
     def _differentiate(self, own: Side, other: Side, needs_both: bool = True) -> list[list[Reg]]:
-        """The weights that were applied to the values, and the gradients of the scores."""
+        """The weights that were applied to the values, and the gradients of the scores.
+
+        Without `needs_both`, the second are meaningless, and the compiler drops them.
+        """
         roles, terms = self.roles, self.terms
         weight = softmax_weight(self.score(operand(0)) - terms.shift) * terms.inverse_sum
         of_score = weight * (operand(1) * terms.dropout - terms.mean)
@@ -96,10 +99,7 @@ class Backward(Blocks):
             return evaluate(weight * terms.dropout, *products), evaluate(of_score, *products)
 
         products = self.products(own, other, (terms.query, terms.key), roles.depth)
-        # Compilers drop what is not used, but they keep a product's barriers.
-        pair = terms.grad, terms.value
-        return self.by_rows(
-            of_row,
-            products,
-            self.products(own, other, pair, roles.width) if needs_both else products,
-        )
+        of_weights = products
+        if needs_both:
+            of_weights = self.products(own, other, (terms.grad, terms.value), roles.width)
+        return self.by_rows(of_row, products, of_weights)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
-from gingham.graph.attention import Terms
+from gingham.graph.attention import Attention, Terms
 from gingham.graph.dtypes import float32, int32
 from gingham.graph.expr import Expr, select
 from gingham.graph.index import Axis
@@ -63,6 +63,22 @@ def _local_counts(tile: Tile) -> list[int]:
     return [staged_count(tile.rows, DEPTH), staged_count(tile.columns, DEPTH), of_result, of_scores]
 
 
+def _choose_tile(roles: Attention, gpu: GPUSpec) -> Tile:
+    # A length that varies may grow, and keeps its plan.
+    lengths = (axis.extent for axis in (roles.query, roles.key))
+    longest = max(length if isinstance(length, int) else OWNED_ROWS[0] for length in lengths)
+    # The gradient holds two kinds of score, and two results beside them.
+    most_scores = max(gpu.most_totals, 32) // (4 if roles.is_gradient else 2)
+    return next(
+        tile
+        for tile in map(_score_tile, OWNED_ROWS)
+        if tile.threads <= gpu.threads
+        and tile.thread_rows * tile.thread_columns <= most_scores
+        and sum(_local_counts(tile)) * float32.size < gpu.local_bytes
+        and tile.rows // 2 < max(longest, ROW_THREADS)
+    )
+
+
 class _Scores:
     """A block of scores in local memory, as the first factor of a product."""
 
@@ -93,21 +109,8 @@ class Blocks:
     def __init__(self, kernel: Kernel, gpu: GPUSpec) -> None:
         self.roles, self.terms, self._gpu = kernel.attention, Terms(*kernel.term.args), gpu
         self._stores = kernel.stores
-        lengths = self.roles.query.extent, self.roles.key.extent
-        # One that varies may grow, and keeps its plan.
-        longest = max(n if isinstance(n, int) else OWNED_ROWS[0] for n in lengths)
-        # The gradient holds two kinds of score, and two results beside them.
-        most_scores = max(gpu.most_totals, 32) // (4 if self.roles.is_gradient else 2)
-        tile = next(
-            tile
-            for tile in map(_score_tile, OWNED_ROWS)
-            if tile.threads <= gpu.threads
-            and tile.thread_rows * tile.thread_columns <= most_scores
-            and sum(_local_counts(tile)) * float32.size < gpu.local_bytes
-            and tile.rows // 2 < max(longest, ROW_THREADS)
-        )
+        tile = self.tile = _choose_tile(self.roles, gpu)
         builder = self.builder = Builder(index_dtype(kernel), tile.threads)
-        self.tile = tile
         self._left, self._right, self._summed, self._scores = (
             builder.local(float32, count) for count in _local_counts(tile)
         )
@@ -217,12 +220,9 @@ class Blocks:
         builder = self.builder
         held = [[builder.variable(value) for value in rows] for rows in both]
         for row in builder.loop(0, GPU_LANES, is_rolled=True):
-            # Registers cannot be indexed, so each turn takes the first and moves the others up.
-            first, second = ([builder.read(x) for x in rows] for rows in held)
-            changed = change(row, first[0], second[0])
-            for rows, values, new in zip(held, (first, second), changed, strict=True):
-                for variable, value in zip(rows, [*values[1:], new], strict=True):
-                    builder.assign(variable, value)
+            first, second = (builder.take_first(rows)[0] for rows in held)
+            for rows, changed in zip(held, change(row, first, second), strict=True):
+                builder.assign(rows[-1], changed)
         return [[builder.read(x) for x in rows] for rows in held]
 
     def store_scores(self, own: Side, other: Side, number: int, scores: list[Reg]) -> None:
@@ -306,12 +306,11 @@ class Blocks:
                 width = grid.dividing_lanes(along.extent, block.lanes)
                 for lane in range(0, block.lanes, width):
                     column = builder.add(block.column(0), first + lane)
-                    exists = grid.below(builder, column, along.extent, first + block.tile.columns)
+                    exists = grid.below(builder, column, along.extent, first + tile.columns)
+                    piece = self._lanes(vector, range(lane, lane + width))
                     with builder.only_if(exists):
                         point = Point(builder, position | {along: column}, along, width)
-                        point.store(
-                            stores, {number: self._lanes(vector, range(lane, lane + width))}
-                        )
+                        point.store(stores, {number: piece})
 
 
 def operand(number: int) -> Expr:

@@ -75,9 +75,5 @@ class Forward(Blocks):
 
     def _shifts(self, maxima: Reg) -> Reg:
         """A row that is hidden throughout has no weight at all."""
-        return self.builder.op(
-            "select",
-            self.builder.op("eq", maxima, self.builder.const(-math.inf, float32)),
-            0,
-            maxima,
-        )
+        hidden = self.builder.const(-math.inf, float32)
+        return self.builder.op("select", self.builder.op("eq", maxima, hidden), 0, maxima)

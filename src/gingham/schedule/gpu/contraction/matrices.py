@@ -170,13 +170,8 @@ class _Teams:
         corner = builder.add(builder.mul(self._corner[0], pitch), self._corner[1])
         first = builder.add(corner, self._offset(held, pitch))
         for strip in builder.loop(0, len(totals), is_rolled=True):
-            # Registers cannot be indexed, so each turn takes the first and moves the others up.
-            values = [[builder.read(total) for total in row] for row in totals]
-            for total, following in zip(
-                itertools.chain(*totals), itertools.chain(*values[1:]), strict=False
-            ):
-                builder.assign(total, following)
-            for number, fragment in enumerate(values[0]):
+            fragments = builder.take_first([*itertools.chain(*totals)], len(totals[0]))
+            for number, fragment in enumerate(fragments):
                 bits = builder.cast(fragment, int32, "bitcast")
                 for lane, (down, across) in enumerate(held.offsets):
                     at = builder.add(first, down * pitch + across + number * gap)

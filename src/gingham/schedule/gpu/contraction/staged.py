@@ -65,9 +65,5 @@ def _each(builder: Builder, totals: list[Variable], is_unrolled: bool) -> Iterat
     if is_unrolled:
         yield from enumerate(map(builder.read, totals))
         return
-    # Registers cannot be indexed, so each turn takes the first and moves the others up.
     for slot in builder.loop(0, len(totals)):
-        values = [builder.read(total) for total in totals]
-        for total, following in zip(totals, values[1:], strict=False):
-            builder.assign(total, following)
-        yield slot, values[0]
+        yield slot, builder.take_first(totals)[0]

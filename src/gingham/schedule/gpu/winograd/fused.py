@@ -149,14 +149,10 @@ class Fused:
         row, column = builder.divmod(builder.thread(), BLOCK)
         slot, within = builder.divmod(row, given_up)
         for first in builder.loop(0, OWN, given_up, is_rolled=True):
-            # Registers cannot be indexed, so each turn takes the first and moves the others up.
-            values = [[builder.read(total) for total in sums] for sums in totals]
-            moved = itertools.chain(*values[given_up:])
-            for total, following in zip(itertools.chain(*totals), moved, strict=False):
-                builder.assign(total, following)
-            for n, vectors in enumerate(values[:given_up]):
-                for m, vector in enumerate(vectors):
-                    builder.write(self._memory, builder.add(own, n * BLOCK + m * GPU_LANES), vector)
+            vectors = builder.take_first([*itertools.chain(*totals)], given_up * len(totals[0]))
+            offsets = itertools.product(range(given_up), range(0, OWN, GPU_LANES))
+            for (down, across), vector in zip(offsets, vectors, strict=True):
+                builder.write(self._memory, builder.add(own, down * BLOCK + across), vector)
             builder.barrier()
             tile = builder.add(self._top, builder.mul(slot, OWN), first, within)
             with builder.only_if(grid.below(builder, tile, self._count, BLOCK)):
