@@ -19,7 +19,7 @@ OPTIONS = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"]
 CLANG = ["clang-19", "-x", "cl", "-cl-std=CL1.2", "-O3", "-S", *OPTIONS]
 # A compiler takes longer to start than to compile a small kernel.
 KERNELS_IN_A_FILE = 24
-PRODUCTS = ("contract", "winograd fused")
+PRODUCTS = ("contract", "winograd fused", "attention")
 
 
 class Compiled(NamedTuple):
@@ -180,7 +180,7 @@ def steps_of(workloads, chip, folder, target="opencl"):
 
 
 def products_of(step, chip, folder):
-    """The step's matmuls and convolutions, each with what the chip's compiler makes of it."""
+    """The step's matmuls, convolutions and attention, each with what the compiler makes of it."""
     products = [launch for launch in step if launch["label"].startswith(PRODUCTS)]
     results = compiled((launch["source"] for launch in products), chip, folder)
     return [(launch, results[launch["source"]]) for launch in products]

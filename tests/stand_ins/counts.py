@@ -15,12 +15,17 @@ with tempfile.TemporaryDirectory() as name:
     for chip in options.chips.split(","):
         for workload, (_, step) in steps_of(options.workloads, chip, Path(name)).items():
             products = products_of(step, chip, Path(name))
+            inner = f"FMAs are at least {fma_share_of_most(products):.1%} in 90% of the work"
+            if any("matrices:" in launch["label"] for launch in step):
+                inner = "a matrix unit is used"
             print(
                 f"{workload} on {chip}: {len(step)} launches, "
-                f"{sum(launch['bytes'] for launch in step) / 1e6:,.0f} MB; FMAs are at least "
-                f"{fma_share_of_most(products):.1%} of the inner loop in 90% of the work; "
-                f"at most {max(result.registers for _, result in products)} registers"
+                f"{sum(launch['bytes'] for launch in step) / 1e6:,.0f} MB; "
+                f"at most {max(result.registers for _, result in products)} registers; {inner}"
             )
             kinds = {(launch["label"], result) for launch, result in products}
             for label, result in sorted(kinds) if options.products else ():
-                print(f"  {label}: {result.fma_share:.1%}, {result.registers} registers")
+                share = f"{result.fma_share:.1%}"
+                if "matrices:" in label:
+                    share = "{} matrix instructions in {}".format(*result.matrix_loop)
+                print(f"  {label}: {share}, {result.registers} registers")
