@@ -98,7 +98,7 @@ def schedule_rows(
 ) -> list[Launch | Kernel]:
     """Schedule a row kernel and the kernel after it, if given, whose sums it may begin."""
     emitter = _Emitter(rows, teams, index_dtype(rows.as_map()), gpu)
-    is_worthwhile = emitter.per_group >= LEAST_ROWS and not gpu.is_cpu
+    is_worthwhile = emitter.per_group >= LEAST_ROWS and not gpu.is_software
     if following and is_worthwhile and sums_columns(following, rows, gpu):
         following = begin_column_sums(emitter.builder, following, emitter.per_group, gpu)
     return [emitter.launch(), *filter(None, [following])]

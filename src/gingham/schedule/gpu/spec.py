@@ -36,9 +36,8 @@ _MEDIUM = _both_ways((64, 64, 16, 4, 4), (64, 32, 16, 4, 4), (128, 16, 16, 4, 2)
 _LARGE = _both_ways((128, 64, 16, 8, 4), (128, 32, 16, 8, 4), (64, 64, 16, 8, 4))
 _HUGE = _both_ways((128, 128, 8, 8, 8), (128, 128, 16, 8, 8), (128, 64, 8, 8, 8), (64, 64, 8, 8, 8))
 # Where every read of memory is slow, fewer threads hold more each.
-_DEEP = _both_ways(
-    (64, 64, 8, 8, 8), (64, 32, 8, 8, 8), (32, 32, 8, 8, 8), (64, 16, 8, 8, 8), (8, 8, 8, 2, 2)
-)
+_DEEP = _both_ways((128, 64, 4, 16, 16), (128, 32, 4, 16, 16), (64, 64, 8, 8, 8), (64, 32, 8, 8, 8))
+_DEEP += _both_ways((32, 32, 8, 8, 8), (64, 16, 8, 8, 8), (8, 8, 8, 2, 2))
 
 
 @dataclass(frozen=True)
@@ -93,6 +92,11 @@ class GPUSpec:
     @property
     def is_cpu(self) -> bool:
         return self.profile == "cpu"
+
+    @property
+    def is_software(self) -> bool:
+        """True if a processor does the work, whose caches make a saved byte worth little."""
+        return not self.limits.flops_per_byte
 
     @property
     def tiles(self) -> tuple[Tile, ...]:

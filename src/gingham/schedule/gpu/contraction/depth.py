@@ -14,7 +14,7 @@ LEAST_STEPS = 128
 USUAL_STEPS = 4096
 MOST_PARTIALS = 1 << 24
 # Keeps a thread's loop within what Mesa's lavapipe runs.
-MOST_STEPS = 1 << 17
+MOST_STEPS = 1 << 16
 
 
 def part_length(outputs: Index, steps: Index, wanted_parts: int) -> int | None:

@@ -185,7 +185,8 @@ class TiledProduct(ABC, Generic[Shape]):
         """Which factor, if any, this kernel adds up over the steps, as a bias's gradient does."""
         bound = [buffer for buffer, _ in self._kernel.reads() + self._kernel.writes()]
         has_room = self._gpu.limits.admits([*set(bound), sums.stores[0].target])
-        if self._batch or not has_room or (self._part or self._sizes[2]) > MOST_SUMMED:
+        is_long = (self._part or self._sizes[2]) > MOST_SUMMED
+        if self._batch or is_long or not has_room or self._gpu.is_software:
             return None
         factors = enumerate((self._rows, self._columns))
         return next((n for n, factor in factors if sums_side(sums, factor, self._steps)), None)

@@ -20,7 +20,7 @@ from gingham.schedule.gpu import grid
 from gingham.schedule.gpu.contraction.factor import Factor
 from gingham.schedule.positions import Position
 
-# Steps are added in runs of this many, which divides every tile's depth.
+# Steps are added in runs of this many, which divides the depth of every real GPU's tiles.
 RUN = 8
 # Bounds the rounding, as for any other sum.
 MOST_SUMMED = 1024 * RUN
