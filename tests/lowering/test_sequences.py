@@ -43,6 +43,7 @@ def test_scans_carry_nan_and_infinity_forward_only(device):
         (0, torch.float32),
         (256, torch.float32),
         (257, torch.float32),
+        (4100, torch.float32),
         (9, torch.bool),
         (99, torch.float64),
         (300, torch.int64),
@@ -80,7 +81,7 @@ def test_membership(device, length):
     check(device, lambda x, y: [torch.isin(x.view(3, -1), y), torch.isin(y, x.long())], x, among)
 
 
-@pytest.mark.parametrize(("length", "count"), [(50, 7), (1000, 1), (5000, 6)])
+@pytest.mark.parametrize(("length", "count"), [(50, 7), (1000, 1), (5000, 6), (600, 16), (600, 40)])
 def test_the_largest_few(device, length, count):
     check(device, lambda x: x.topk(count), torch.randperm(2 * length).view(2, length) / 7)
 

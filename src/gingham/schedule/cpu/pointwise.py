@@ -12,30 +12,17 @@ from gingham.graph.passes.costs import distance
 from gingham.loops.builder import Builder
 from gingham.loops.ir import Launch
 from gingham.loops.point import Point
+from gingham.schedule.cases import with_cases_unrolled
 from gingham.schedule.cpu.nest import TaskGrid
 from gingham.schedule.cpu.scatter import scatter_by_owner, writes_whole_rows
 from gingham.schedule.cpu.spec import CPUSpec
 
 # Elements times instructions: a few microseconds, against about 0.1 to hand out a task.
 LEAST_WORK_PER_TASK = 1 << 16
-MOST_UNROLLED_NODES = 400
 # The float32 elements of a cache line.
 LINE = 16
 # A processor overlaps turns of a loop with shorter chains by itself. GELU's has about 35 steps.
 LONG_CHAIN = 28
-
-
-def _with_cases_unrolled(kernel: Kernel) -> Kernel:
-    """Unroll a short axis that the map tests, or each place would compute every case."""
-    nodes = ex.walk(kernel.expressions)
-    tested = {
-        ix.sole_atom(x.args[0].attr) for x in nodes if x.op == "eq" and x.args[0].op == "index"
-    }
-    for axis in (axis for axis in kernel.axes[:-1] if axis in tested):
-        if isinstance(axis.extent, int) and axis.extent * len(nodes) <= MOST_UNROLLED_NODES:
-            cases = [kernel.with_axes({axis: place}) for place in range(axis.extent)]
-            return replace(cases[0], stores=tuple(s for case in cases for s in case.stores))
-    return kernel
 
 
 def _in_bands(kernel: Kernel, lanes: int) -> Kernel:
@@ -73,7 +60,7 @@ def schedule_pointwise(kernel: Kernel, cpu: CPUSpec) -> Launch:
     lanes = cpu.lanes(float32)
     collides = kernel.may_collide
     if not (collides or any(store.combine for store in kernel.stores)):
-        kernel = _in_bands(_with_cases_unrolled(kernel), lanes)
+        kernel = _in_bands(with_cases_unrolled(kernel), lanes)
         lanes = lanes_to_hide_latency(kernel, lanes)
     axes = kernel.axes
     work = ix.hint(points(axes)) * (len(ex.walk(kernel.expressions)) + len(kernel.stores))

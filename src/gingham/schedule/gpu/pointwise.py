@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
-from gingham.graph.index import Axis
+from gingham.graph.index import Axis, Index
 from gingham.graph.kernel import Kernel, dense_address, points, position_at
 from gingham.graph.passes.costs import distance, strided_count
 from gingham.loops.builder import Builder
 from gingham.loops.ir import Launch
 from gingham.loops.point import Point
+from gingham.schedule.cases import with_cases_unrolled
 from gingham.schedule.gpu import grid
 from gingham.schedule.gpu.narrowing import index_dtype
 from gingham.schedule.gpu.spec import GPUSpec, power_below
@@ -24,6 +25,8 @@ SHORT_BODY_NODES = 96
 def schedule_pointwise(kernel: Kernel, gpu: GPUSpec) -> Launch:
     if in_pairs := _in_whole_words(kernel, gpu):
         return _linear(in_pairs, gpu, lanes=2)
+    if not (_shared_words(kernel, gpu) or any(store.combine for store in kernel.stores)):
+        kernel = with_cases_unrolled(kernel)
     if len(kernel.axes) < 2:
         return _linear(kernel, gpu, _lanes(kernel, gpu) if kernel.axes else 1)
     *outer, inner = kernel.axes
@@ -58,10 +61,16 @@ def schedule_pointwise(kernel: Kernel, gpu: GPUSpec) -> Launch:
     return builder.finish("map", ix.ceil_div(count, threads), flops=0)
 
 
-def _in_whole_words(kernel: Kernel, gpu: GPUSpec) -> Kernel | None:
-    """The map along the halves that it writes, where writing one alone would take two atomics."""
+def _shared_words(kernel: Kernel, gpu: GPUSpec) -> list[Index]:
+    """The addresses of the halves that it writes, where writing one alone takes two atomics."""
     halves = [address for buffer, (address,) in kernel.writes() if buffer.dtype.size == 2]
-    if gpu.writes_lanes or not (halves and kernel.axes) or _lanes(kernel, gpu) > 1:
+    return [] if gpu.writes_lanes else halves
+
+
+def _in_whole_words(kernel: Kernel, gpu: GPUSpec) -> Kernel | None:
+    """The map along the halves that it writes, if it would otherwise write them one by one."""
+    halves = _shared_words(kernel, gpu)
+    if not (halves and kernel.axes) or _lanes(kernel, gpu) > 1:
         return None
     axes = sorted(kernel.axes, key=lambda axis: -(distance(halves[0], axis) or 0))
     if set(halves) != {dense_address(axes)} or points(axes) % 2 != 0:

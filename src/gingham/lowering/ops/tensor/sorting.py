@@ -1,33 +1,29 @@
 """Sorting, and the order statistics. Ties keep their order, and NaN is the largest number.
 
-A short row counts the elements below each one. A long row goes through a bitonic network, whose
-steps are maps: no thread waits for another, and steps of the same distance are one kernel.
+A short row counts the elements below each one. A long row goes through a bitonic network.
 One element of a long row, such as its median, is selected a digit at a time, in linear time.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from gingham.graph import expr as ex
 from gingham.graph import index as ix
 from gingham.graph.dtypes import boolean, int32, int64
 from gingham.graph.expr import Expr, select
 from gingham.graph.index import Index, Shape
-from gingham.graph.values import Value, compute, compute_all, full, lookup, reduce
+from gingham.graph.values import Value, compute, full, lookup, reduce
 from gingham.loops.floats import format_of, has_sign
 from gingham.lowering import operands as op
 from gingham.lowering.operands import apply
-from gingham.lowering.ops.tensor.rearranging import narrowed
+from gingham.lowering.ops.tensor.bitonic import order_by_network, power_of_two_from, precedes
 from gingham.lowering.ops.tensor.reductions import argmax
 from gingham.lowering.ops.tensor.scans import running
-from gingham.lowering.ops.vision.windows import or_else
 from gingham.lowering.registry import Lowering, lowering, require
 from gingham.lowering.strides import like_first
 
 LONGEST_COUNTED_ROW = 256
 DIGIT_BITS = 4
-# Keys that are compared in turn. The last holds the element's place in its low 32 bits.
-_Keys = Sequence[Value]
 
 
 def _as_integer(x: Expr) -> Expr:
@@ -38,16 +34,10 @@ def _as_integer(x: Expr) -> Expr:
     return select(x.is_nan(), size.dtype.highest, select(has_sign(x), -size, size))
 
 
-def _precedes(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
-    if len(left) == 1:
-        return left[0] < right[0]
-    return (left[0] < right[0]) | (left[0].eq(right[0]) & _precedes(left[1:], right[1:]))
-
-
 def _order_by_counting(keys: Value, count: Index) -> Value:
     def is_ahead(at: Shape, other: Shape) -> Expr:
         theirs, mine = keys[at[:-1] + other], keys[at]
-        return _precedes([theirs, ex.from_index(other[0])], [mine, ex.from_index(at[-1])]).cast(
+        return precedes([theirs, ex.from_index(other[0])], [mine, ex.from_index(at[-1])]).cast(
             int32
         )
 
@@ -59,46 +49,6 @@ def _order_by_counting(keys: Value, count: Index) -> Value:
     return reduce("add", (*keys.shape[:-1], count), keys.shape[-1:], place)
 
 
-def _exchanged(keys: _Keys, distance: int, is_mirrored: bool, sides: int = 2) -> _Keys:
-    """Order each element and its partner. With one side, only the smaller of the two is kept."""
-    *outer, length = keys[0].shape
-
-    def ordered(at: Shape) -> list[Expr]:
-        *row, block, side, step = at
-        start = 2 * block * distance
-        partner = start + (1 - side) * distance + (distance - 1 - step if is_mirrored else step)
-        mine = [key[(*row, start + side * distance + step)] for key in keys]
-        theirs = [key[(*row, partner)] for key in keys]
-        stays = _precedes(mine, theirs) ^ ex.from_index(side).ne(0)
-        return [select(stays, *pair) for pair in zip(mine, theirs, strict=True)]
-
-    blocks = length // (2 * distance)
-    results = compute_all((*outer, blocks, sides, distance), ordered)
-    return [op.reshape(result, (*outer, blocks * sides * distance)) for result in results]
-
-
-def _power_of_two_from(least: Index) -> int:
-    return next(1 << n for n in range(64) if least <= 1 << n)
-
-
-def _order_by_network(values: Value, count: Index) -> Value:
-    length, kept = _power_of_two_from(values.shape[-1]), _power_of_two_from(count)
-
-    def first_keys(at: Shape) -> list[Expr]:
-        value, place = or_else(values, at, values.dtype.highest), ex.from_index(at[-1])
-        return [value, place] if value.dtype is int64 else [value.cast(int64) << 32 | place]
-
-    keys: _Keys = compute_all((*values.shape[:-1], length), first_keys)
-    run = 1
-    while run < keys[0].shape[-1]:
-        # Once runs are as long as what is wanted, the larger half of each merge is dropped.
-        keys = _exchanged(keys, run, is_mirrored=True, sides=1 if run == kept else 2)
-        for power in reversed(range(run.bit_length() - 1)):
-            keys = _exchanged(keys, 1 << power, is_mirrored=False)
-        run = min(2 * run, kept)
-    return op.cast(narrowed(keys[-1], values.rank - 1, 0, count), int32)
-
-
 def order_of(rows: Value, count: Index, descending: bool = False) -> Value:
     """The places of each row's first `count` elements in sorted order."""
     require(rows.shape[-1] < 2**31, "a dimension this long")
@@ -106,7 +56,7 @@ def order_of(rows: Value, count: Index, descending: bool = False) -> Value:
         return op.zeros((*rows.shape[:-1], count), int64)
     keys = apply(lambda x: ~_as_integer(x) if descending else _as_integer(x), rows)
     is_short = rows.shape[-1] <= LONGEST_COUNTED_ROW
-    return op.cast((_order_by_counting if is_short else _order_by_network)(keys, count), int64)
+    return op.cast((_order_by_counting if is_short else order_by_network)(keys, count), int64)
 
 
 def _highest_bound(
@@ -136,9 +86,9 @@ def _place_by_selection(rows: Value, ranks: Value) -> Value:
     key = _highest_bound(lowest, 8 * keys.dtype.size, ranks, length, lambda at, k: keys[at] < k)
 
     def is_before(at: Shape, place: Expr) -> Expr:
-        return _precedes([keys[at], ex.from_index(at[-1], int32)], [key[(*at[:-1], 0)], place])
+        return precedes([keys[at], ex.from_index(at[-1], int32)], [key[(*at[:-1], 0)], place])
 
-    bits = _power_of_two_from(length).bit_length() - 1
+    bits = power_of_two_from(length).bit_length() - 1
     first = op.zeros(ranks.shape, int32)
     return op.cast(_highest_bound(first, bits, ranks, length, is_before), int64)
 
