@@ -38,7 +38,7 @@ def enter(chat, keys, answer=r"\d tokens"):
 
 
 def said(chat, file):
-    enter(chat, f"/save {file}", "saved as")
+    enter(chat, f"/save {file.name}", "saved as")
     return [
         (x["role"], x["content"]) for x in json.loads(file.read_text()) if x["role"] != "assistant"
     ]

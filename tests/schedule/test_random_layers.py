@@ -12,7 +12,7 @@ from gingham.graph.passes import orientation
 from gingham.schedule.cpu import pointwise, reduction
 from gingham.schedule.cpu.contraction import prefetch, tiling
 from gingham.schedule.gpu import reduction as teams
-from gingham.schedule.gpu.contraction import depth, direct, staged
+from gingham.schedule.gpu.contraction import depth, direct, product, staged
 
 TUNING = [
     (tiling, "PACKED_BYTES", [2048, 16384]),
@@ -37,7 +37,7 @@ TUNING = [
     (depth, "USUAL_STEPS", [32, 4096]),
     (direct, "CACHED_STEPS", [16, 1024]),
     (direct, "LEAST_ROWS_TO_PACK", [2, 256]),
-    (staged, "LEAST_SHARING_TO_COPY", [2, 512]),
+    (product, "LEAST_SHARING_TO_COPY", [2, 512]),
     (staged, "MOST_UNROLLED_NODES", [0, 256]),
 ]
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from gingham.graph import expr as ex
-from gingham.graph.dtypes import DType, float32, float64, int16, int32, int64
+from gingham.graph.dtypes import DType, float16, float32, float64, int16, int32, int64
 from gingham.graph.expr import Expr, select
+from gingham.loops.builder import Builder
+from gingham.loops.ir import Reg
 
 
 @dataclass(frozen=True)
@@ -86,3 +88,12 @@ def from_float16(bits: Expr) -> Expr:
     subnormal = (size.cast(float32) * 2.0**-24).bitcast(int32)
     magnitude = select(size < _HALF_LEAST_NORMAL, subnormal, normal)
     return (magnitude | wide & int32.lowest).bitcast(float32)
+
+
+def widened_bits(builder: Builder, bits: Reg, dtype: DType) -> Reg:
+    """The float32s that these bits of a half type stand for. Any other type is left as it is."""
+    if not dtype.is_half:
+        return bits
+    if dtype is float16:
+        return builder.cast(bits, float32, "from_float16")
+    return builder.cast(builder.op("shl", builder.cast(bits, int32), 16), float32, "bitcast")

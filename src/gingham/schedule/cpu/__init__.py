@@ -39,7 +39,7 @@ def _launches(work: Iterable[Launch | Kernel | None], cpu: CPUSpec) -> list[Laun
         elif item.reduction is None:
             launches.append(schedule_pointwise(item, cpu))
         elif item.reduction.is_narrow:
-            launches += _launches(paired(item, cpu) or widened(item), cpu)
+            launches += _launches(paired(item, cpu) or widened(item, cpu), cpu)
         elif item.reduction.attention:
             launches += _launches(schedule_attention(item, cpu), cpu)
         elif item.reduction.stencil:

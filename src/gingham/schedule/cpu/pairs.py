@@ -1,7 +1,7 @@
 """Products of bfloat16 factors, summed in float32.
 
 Some processors multiply two pairs of them and add both in one instruction. Elsewhere the factors
-are widened just before the product.
+are widened: in a copy just before the product, or as they are packed.
 """
 
 from dataclasses import replace
@@ -22,21 +22,25 @@ def _element(buffer: Buffer, address: Index) -> Expr:
     return from_bfloat16(ex.load(buffer, (address,), int16))
 
 
-def widened(kernel: Kernel) -> list[Kernel]:
+def widened(kernel: Kernel, cpu: CPUSpec) -> list[Launch | Kernel | None]:
     """The same product of float32s, after the copies that it needs."""
     assert kernel.reduction
+    is_contraction = kernel.reduction.is_contraction
+    # The usual template widens its second factor as it packs it.
+    packs = is_contraction and not (kernel.reduction.stencil or cpu.has_blas)
     copies, factors = [], []
-    for load in kernel.term.args:
+    for number, load in enumerate(kernel.term.args):
         buffer, (address,) = load.attr
-        if not load.dtype.is_half:
+        if not load.dtype.is_half or (packs and number == 1):
             factors.append(load)
-        elif kernel.reduction.is_contraction:
+        elif is_contraction:
             axis = Axis("element", buffer.numel)
             copies.append(dense_copy(_element(buffer, axis.index), (axis,))[0])
             factors.append(ex.load(copies[-1].stores[0].target, (address,), float32))
         else:
             factors.append(_element(buffer, address))
-    return [*copies, kernel.with_reduction(body=factors[0] * factors[1])]
+    product = kernel.with_reduction(body=ex.node("mul", float32, tuple(factors)))
+    return [*copies, *(schedule_contraction(product, cpu) if packs else [product])]
 
 
 def paired(kernel: Kernel, cpu: CPUSpec) -> list[Launch | Kernel | None] | None:

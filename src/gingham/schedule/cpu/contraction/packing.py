@@ -6,6 +6,7 @@ from dataclasses import replace
 from gingham.graph import index as ix
 from gingham.graph.dtypes import boolean, int64
 from gingham.graph.index import Axis
+from gingham.loops.floats import widened_bits
 from gingham.loops.ir import Reg
 from gingham.loops.point import Point
 from gingham.schedule.cpu.contraction.task import Task
@@ -109,7 +110,9 @@ class Panels:
 
     def _load(self, position: Position, along: Axis | None = None, lanes: int = 1) -> Reg:
         point = Point(self._builder, position, along, lanes)
-        return self._builder.splat(point.load(self._task.packed, self._task.packed_address), lanes)
+        loaded = point.load(self._task.packed, self._task.packed_address)
+        dtype = self._task.kernel.term.args[1].dtype
+        return self._builder.splat(widened_bits(self._builder, loaded, dtype), lanes)
 
 
 class Strip:

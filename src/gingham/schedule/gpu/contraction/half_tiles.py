@@ -7,12 +7,12 @@ contiguous, and turns them in its registers.
 from gingham.graph.dtypes import int16, int32
 from gingham.graph.index import Axis
 from gingham.loops.builder import Int
+from gingham.loops.floats import widened_bits
 from gingham.loops.ir import MemRef, Reg
 from gingham.schedule.gpu import grid
 from gingham.schedule.gpu.contraction.factor import Factor
 from gingham.schedule.gpu.contraction.product import Workgroup
 from gingham.schedule.gpu.contraction.staging import StepCounter, load_in_tile
-from gingham.schedule.gpu.halves import widened_bits
 from gingham.schedule.gpu.matrix_unit import MatrixUnit
 from gingham.schedule.positions import Position
 

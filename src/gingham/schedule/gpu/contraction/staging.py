@@ -12,11 +12,11 @@ from gingham.graph import index as ix
 from gingham.graph.index import Axis
 from gingham.graph.kernel import as_stored, as_widened, points
 from gingham.loops.builder import Builder, Int
+from gingham.loops.floats import widened_bits
 from gingham.loops.ir import MemRef, Reg
 from gingham.loops.point import Point
 from gingham.schedule.gpu import grid
 from gingham.schedule.gpu.contraction.factor import Factor
-from gingham.schedule.gpu.halves import widened_bits
 from gingham.schedule.gpu.spec import GPU_LANES, GPUSpec
 from gingham.schedule.positions import Position, unflatten
 

@@ -13,10 +13,10 @@ from gingham.graph.kernel import Kernel, as_stored, points
 from gingham.graph.passes.stencils import FUSED_BLOCK as BLOCK
 from gingham.graph.passes.stencils import FUSED_DEPTH as DEPTH
 from gingham.loops.builder import Builder, Int
+from gingham.loops.floats import widened_bits
 from gingham.loops.ir import Launch, Reg, Variable, size_label
 from gingham.loops.point import Point
 from gingham.schedule.gpu import grid
-from gingham.schedule.gpu.halves import widened_bits
 from gingham.schedule.gpu.narrowing import index_dtype
 from gingham.schedule.gpu.spec import GPU_LANES, GPUSpec
 from gingham.schedule.gpu.winograd.tiles import (
